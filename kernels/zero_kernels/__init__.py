@@ -1,0 +1,69 @@
+"""Fused updates and norms over lists of flat tensors. Knows nothing of ranks.
+
+Internal to plain-zero: these names may change. On CUDA each function is one Triton pass over all its tensors;
+elsewhere, or with `PLAIN_ZERO_TRITON=0`, torch's own fused operations give the same result.
+"""
+
+import functools
+import importlib.util
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+
+from . import _reference
+from ._segments import AdamSegment, AdamSettings
+
+__all__ = ["AdamSegment", "AdamSettings", "adam_", "backend", "norms"]
+
+_TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@functools.cache
+def backend(device: torch.device) -> str:
+    """Which implementation serves tensors on `device`: "triton" or "torch"."""
+    wanted = device.type == "cuda" and os.environ.get("PLAIN_ZERO_TRITON") != "0"
+    if not wanted or importlib.util.find_spec("triton") is None:
+        return "torch"
+    from . import _triton
+
+    return "triton" if _triton.works_on(device) else "torch"
+
+
+def _implementation(tensor: torch.Tensor) -> ModuleType:
+    if tensor.dtype not in _TRITON_DTYPES or backend(tensor.device) == "torch":
+        return _reference
+    from . import _triton
+
+    return _triton
+
+
+def adam_(segments: Sequence[AdamSegment]) -> None:
+    """One Adam or AdamW step, in place, on segments that share a device."""
+    batches = defaultdict(list)
+    for segment in segments:
+        if segment.grad.numel():
+            batches[segment.grad.dtype, segment.weight.dtype].append(segment)
+    for batch in batches.values():
+        _implementation(batch[0].master).adam_(batch)
+
+
+def norms(tensors: Sequence[torch.Tensor], factors: Sequence[torch.Tensor | None], order: float = 2.0) -> torch.Tensor:
+    """The norm of each tensor times its 0-dim fp32 factor, in at least fp32, on the first tensor's device.
+
+    A norm is also its tensor's overflow flag: it is not finite if any element is not.
+    """
+    batches = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        batches[tensor.device, tensor.dtype].append(index)
+    parts, device = [], tensors[0].device
+    for indices in batches.values():
+        implementation = _implementation(tensors[indices[0]]) if order == 2 else _reference
+        parts.append(implementation.norms([tensors[i] for i in indices], [factors[i] for i in indices], order))
+    if len(parts) == 1:
+        return parts[0]
+    values = torch.cat([part.to(device) for part in parts]).unbind()
+    by_index = dict(zip((i for indices in batches.values() for i in indices), values))
+    return torch.stack([by_index[i] for i in range(len(tensors))])

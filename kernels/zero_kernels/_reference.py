@@ -1,0 +1,49 @@
+"""The kernels in torch's own operations, for any device."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from ._segments import AdamSegment
+
+
+def _scaled(tensor: torch.Tensor, factor: torch.Tensor | None) -> torch.Tensor:
+    wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return wide if factor is None else wide * factor
+
+
+def adam_(segments: Sequence[AdamSegment]) -> None:
+    copies = [s for s in segments if s.weight is not s.master]
+    for s in copies:
+        torch.where(s.master.to(s.weight.dtype) == s.weight, s.master, s.weight, out=s.master)
+    batches = defaultdict(list)
+    for segment in segments:
+        batches[segment.settings].append(segment)
+    for settings, batch in batches.items():
+        step = torch.full((), settings.step, dtype=torch.float32, device=batch[0].master.device)
+        (torch._fused_adamw_ if settings.decoupled else torch._fused_adam_)(
+            [s.master for s in batch],
+            [_scaled(s.grad, s.factor) for s in batch],
+            [s.exp_avg for s in batch],
+            [s.exp_avg_sq for s in batch],
+            [],
+            [step] * len(batch),
+            lr=settings.lr,
+            beta1=settings.beta1,
+            beta2=settings.beta2,
+            weight_decay=settings.weight_decay,
+            eps=settings.eps,
+            amsgrad=False,
+            maximize=settings.maximize,
+        )
+    if copies:
+        torch._foreach_copy_([s.weight for s in copies], [s.master for s in copies])
+
+
+def norms(tensors: Sequence[torch.Tensor], factors: Sequence[torch.Tensor | None], order: float) -> torch.Tensor:
+    tensors = [t if t.numel() else t.new_zeros(1) for t in tensors]  # the maximum of nothing is an error in torch
+    if all(factor is None for factor in factors):
+        wide = torch.promote_types(tensors[0].dtype, torch.float32)
+        return torch.stack(torch._foreach_norm(tensors, order, dtype=wide))
+    return torch.stack([torch.linalg.vector_norm(_scaled(t, f), order) for t, f in zip(tensors, factors)])

@@ -1,0 +1,199 @@
+"""Triton kernels that walk a table of tensors, so that one launch serves any number of them.
+
+A table has one row a tensor: 64-bit words (first block, length, addresses), then fp32 settings. Each program finds
+its row by binary search on the first word. Tables go up from pinned memory, so the host never waits.
+"""
+
+import functools
+import logging
+import math
+import struct
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+import triton
+import triton.language as tl
+
+from ._segments import AdamSegment, AdamSettings
+
+_ADAM_BLOCK = 4096
+_NORM_BLOCK, _NORM_REPEATS = 4096, 8
+_ADAM_WORDS, _ADAM_FLOATS = struct.Struct("8q"), struct.Struct("10f")
+_NORM_WORDS = struct.Struct("4q")
+_TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+@triton.jit
+def _find_row(table, rows, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    low = rows * 0
+    high = rows
+    while high - low > 1:
+        middle = (low + high) // 2
+        before = tl.load(table + middle * WIDTH) <= tl.program_id(0)
+        low = tl.where(before, middle, low)
+        high = tl.where(before, high, middle)
+    return table + low * WIDTH
+
+
+@triton.jit
+def _pointer(word, start, TYPE: tl.constexpr, ALIGNED: tl.constexpr):  # type: ignore[no-untyped-def]
+    pointer = tl.load(word).to(tl.pointer_type(TYPE)) + start
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def _factor(word):  # type: ignore[no-untyped-def]
+    address = tl.load(word)
+    return tl.load(address.to(tl.pointer_type(tl.float32)), mask=address != 0, other=1.0)
+
+
+@triton.jit
+def _adam_block(  # type: ignore[no-untyped-def]
+    row, start, offsets, mask, GRAD: tl.constexpr, WEIGHT: tl.constexpr, ALIGNED: tl.constexpr
+):
+    master_at = _pointer(row + 2, start, tl.float32, ALIGNED) + offsets
+    avg_at = _pointer(row + 5, start, tl.float32, ALIGNED) + offsets
+    square_at = _pointer(row + 6, start, tl.float32, ALIGNED) + offsets
+    master = tl.load(master_at, mask=mask)
+    grad = tl.load(_pointer(row + 4, start, GRAD, ALIGNED) + offsets, mask=mask).to(tl.float32)
+    avg = tl.load(avg_at, mask=mask)
+    square = tl.load(square_at, mask=mask)
+    if tl.float32 != WEIGHT:
+        weight_at = _pointer(row + 3, start, WEIGHT, ALIGNED) + offsets
+        weight = tl.load(weight_at, mask=mask).to(tl.float32)
+        master = tl.where(master.to(WEIGHT).to(tl.float32) == weight, master, weight)
+
+    values = (row + 8).to(tl.pointer_type(tl.float32))  # in the order of _settings()
+    grad = grad * (_factor(row + 7) * tl.load(values)) + tl.load(values + 1) * master
+    avg += tl.load(values + 2) * (grad - avg)
+    square = tl.load(values + 3) * square + tl.load(values + 4) * grad * grad
+    denominator = tl.sqrt(square) * tl.load(values + 5) + tl.load(values + 6)
+    master = master * tl.load(values + 7) - tl.load(values + 8) * (avg / denominator)
+
+    tl.store(master_at, master, mask=mask)
+    tl.store(avg_at, avg, mask=mask)
+    tl.store(square_at, square, mask=mask)
+    if tl.float32 != WEIGHT:
+        tl.store(weight_at, master.to(WEIGHT), mask=mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _adam(  # type: ignore[no-untyped-def]
+    table, rows, GRAD: tl.constexpr, WEIGHT: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
+):
+    row = _find_row(table, rows, 13)
+    start = (tl.program_id(0) - tl.load(row)) * BLOCK
+    left = tl.load(row + 1) - start
+    offsets = tl.arange(0, BLOCK)
+    if left >= BLOCK:  # only an unmasked block gets 16-byte loads
+        _adam_block(row, start, offsets, None, GRAD, WEIGHT, ALIGNED)
+    else:
+        _adam_block(row, start, offsets, offsets < left, GRAD, WEIGHT, ALIGNED)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _squares(  # type: ignore[no-untyped-def]
+    table, rows, partial, TYPE: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr, REPEATS: tl.constexpr
+):
+    row = _find_row(table, rows, 4)
+    start = (tl.program_id(0) - tl.load(row)) * (BLOCK * REPEATS)
+    left = tl.load(row + 1) - start
+    offsets = tl.arange(0, BLOCK)
+    at = _pointer(row + 2, start, TYPE, ALIGNED) + offsets
+    factor = _factor(row + 3)
+    total = tl.zeros([BLOCK], tl.float32)
+    if left >= BLOCK * REPEATS:
+        for i in tl.static_range(REPEATS):
+            x = tl.load(at + i * BLOCK).to(tl.float32) * factor
+            total += x * x
+    else:
+        for i in tl.static_range(REPEATS):
+            x = tl.load(at + i * BLOCK, mask=offsets + i * BLOCK < left, other=0.0).to(tl.float32) * factor
+            total += x * x
+    tl.store(partial + tl.program_id(0), tl.sum(total))
+
+
+@triton.jit
+def _roots(table, partial, out, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Adds up a row's partial sums in a fixed order, which atomics would not."""
+    row = table + tl.program_id(0) * 4
+    start = tl.load(row)
+    end = tl.load(row + 4)
+    total = tl.zeros([BLOCK], tl.float32)
+    while start < end:
+        offsets = start + tl.arange(0, BLOCK)
+        total += tl.load(partial + offsets, mask=offsets < end, other=0.0)
+        start += BLOCK
+    tl.store(out + tl.program_id(0), tl.sqrt_rn(tl.sum(total)))
+
+
+@functools.lru_cache(maxsize=64)
+def _settings(s: AdamSettings) -> bytes:
+    return _ADAM_FLOATS.pack(
+        -1.0 if s.maximize else 1.0,
+        0.0 if s.decoupled else s.weight_decay,
+        1 - s.beta1,
+        s.beta2,
+        1 - s.beta2,
+        1 / math.sqrt(1 - s.beta2**s.step),
+        s.eps,
+        1 - s.lr * s.weight_decay if s.decoupled else 1.0,
+        s.lr / (1 - s.beta1**s.step),
+        0.0,  # pads the row to whole words
+    )
+
+
+def _upload(rows: bytearray, device: torch.device) -> torch.Tensor:
+    table = torch.frombuffer(rows, dtype=torch.int64)
+    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
+
+
+def _current(device: torch.device) -> AbstractContextManager:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def adam_(segments: Sequence[AdamSegment]) -> None:
+    rows, blocks, bits = bytearray(), 0, 0
+    for master, weight, grad, factor, exp_avg, exp_avg_sq, settings in segments:
+        numel = master.numel()
+        a, b, c, d, e = master.data_ptr(), weight.data_ptr(), grad.data_ptr(), exp_avg.data_ptr(), exp_avg_sq.data_ptr()
+        rows += _ADAM_WORDS.pack(blocks, numel, a, b, c, d, e, 0 if factor is None else factor.data_ptr())
+        rows += _settings(settings)
+        bits |= a | b | c | d | e
+        blocks += -(-numel // _ADAM_BLOCK)
+    with _current(master.device):
+        table, types = _upload(rows, master.device), (_TYPES[grad.dtype], _TYPES[weight.dtype])
+        _adam[(blocks,)](table, len(segments), *types, bits % 16 == 0, _ADAM_BLOCK, num_warps=8)
+
+
+def norms(tensors: Sequence[torch.Tensor], factors: Sequence[torch.Tensor | None], order: float = 2.0) -> torch.Tensor:
+    rows, blocks, bits = bytearray(), 0, 0
+    for tensor, factor in zip(tensors, factors):
+        numel, address = tensor.numel(), tensor.data_ptr()
+        rows += _NORM_WORDS.pack(blocks, numel, address, 0 if factor is None else factor.data_ptr())
+        bits |= address
+        blocks += -(-numel // (_NORM_BLOCK * _NORM_REPEATS))
+    rows += _NORM_WORDS.pack(blocks, 0, 0, 0)  # where the last row ends
+    device, kind = tensors[0].device, _TYPES[tensors[0].dtype]
+    out = torch.zeros(len(tensors), dtype=torch.float32, device=device)
+    if blocks:
+        with _current(device):
+            table, partial = _upload(rows, device), out.new_empty(blocks)
+            _squares[(blocks,)](
+                table, len(tensors), partial, kind, bits % 16 == 0, _NORM_BLOCK, _NORM_REPEATS, num_warps=8
+            )
+            _roots[(len(tensors),)](table, partial, out, 1024)
+    return out
+
+
+def works_on(device: torch.device) -> bool:
+    """Triton can be installed and still not run: it needs a C compiler and a GPU that it knows."""
+    try:
+        norms([torch.ones(4, dtype=torch.float32, device=device)], [None])
+    except Exception as error:
+        logging.getLogger("plain_zero").warning("Triton does not run on %s, so torch's kernels serve: %s", device, error)
+        return False
+    return True
