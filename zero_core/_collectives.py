@@ -1,0 +1,165 @@
+"""The collectives, each in the form that is fastest on its backend. Every rank must call them in the same order."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._errors import ZeroError
+from ._layout import Place
+
+_FRAME = 512  # bytes a rank in the first attempt of an exchange
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+@dataclass
+class Pending:
+    """A launched collective. On CUDA `wait` makes the current stream wait, not the host."""
+
+    result: Callable[[], Tensor]
+    works: list[Any] = field(default_factory=list)
+
+    def wait(self) -> Tensor:
+        while self.works:
+            self.works.pop().wait()
+        return self.result()
+
+
+class Wire:
+    """Private process groups over the ranks of the user's, so that our collectives never pair up with theirs.
+
+    Messages travel on the CPU, where waiting for them stalls no GPU. With one rank nothing travels.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.parent = group
+        self.rank, self.world = (0, 1) if group is None else (group.rank(), group.size())
+        self.simulated = group is not None and dist.get_backend(group) == "fake"  # one rank stands for all
+        self.timeout = timedelta(minutes=30)
+        self._groups: dict[str, dist.ProcessGroup] = {}
+
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = timedelta(seconds=seconds)
+        if not self.simulated:
+            for group in self._groups.values():
+                group.set_timeout(self.timeout)
+
+    def _group(self, purpose: str) -> dist.ProcessGroup:
+        """The group for "messages", or for tensors on a device type."""
+        assert self.parent is not None
+        if self.simulated:
+            return self.parent
+        if purpose not in self._groups:
+            backends = dict(pair.split(":") for pair in dist.get_backend_config(self.parent).split(","))
+            self._groups[purpose] = dist.new_group(
+                dist.get_process_group_ranks(self.parent),
+                self.timeout,
+                "gloo" if purpose in ("messages", "cpu") else backends.get(purpose, "nccl"),
+                use_local_synchronization=self.world < dist.get_world_size(),
+                group_desc=f"plain_zero_{purpose}",
+            )
+        return self._groups[purpose]
+
+    def _for(self, tensor: Tensor) -> tuple[dist.ProcessGroup, bool]:
+        """The tensor's group, and whether that is gloo."""
+        group = self._group(tensor.device.type)
+        return group, dist.get_backend(group) == "gloo"
+
+    def exchange(self, message: Any) -> list[Any]:
+        """Every rank's message, by rank. One blocking round for short messages, two for long ones."""
+        if self.world == 1 or self.simulated:
+            return [message] * self.world
+        body = pickle.dumps(message)
+        body = len(body).to_bytes(8) + body
+        frames = self._exchange_bytes(body[:_FRAME], _FRAME)
+        longest = 8 + max(int.from_bytes(frame[:8]) for frame in frames)
+        if longest > _FRAME:
+            frames = self._exchange_bytes(body, longest)
+        return [pickle.loads(frame[8:]) for frame in frames]
+
+    def _exchange_bytes(self, body: bytes, size: int) -> list[memoryview]:
+        received = bytearray(size * self.world)
+        frames = torch.frombuffer(received, dtype=torch.uint8).view(self.world, size).unbind()
+        sent = torch.frombuffer(bytearray(body.ljust(size)), dtype=torch.uint8)
+        try:
+            self._group("messages").allgather([list(frames)], [sent]).wait()
+        except RuntimeError as error:
+            raise LostPeer(str(error)) from error
+        return [memoryview(received)[rank * size : (rank + 1) * size] for rank in range(self.world)]
+
+    def send_to_all(self, message: Any, source: int) -> Any:
+        """`source`'s message, which may be large."""
+        box = [message]
+        if self.world > 1 and not self.simulated:
+            dist.broadcast_object_list(box, group=self._group("messages"), group_src=source)
+        return box[0]
+
+    def broadcast_(self, tensor: Tensor, source: int = 0) -> None:
+        if self.world > 1 and tensor.numel():
+            dense = tensor.contiguous()
+            dist.broadcast(_bytes(dense), group=self._for(tensor)[0], group_src=source)
+            if dense is not tensor:
+                tensor.copy_(dense)
+
+    def all_gather_(self, flat: Tensor) -> Pending:
+        """Fills in the other ranks' shards of `flat`."""
+        if self.world == 1:
+            return Pending(lambda: flat)
+        group, gloo = self._for(flat)
+        shards = _bytes(flat).chunk(self.world)
+        if gloo:  # its all-gather copies through a buffer and takes over twice as long
+            works = [dist.broadcast(s, group=group, group_src=r, async_op=True) for r, s in enumerate(shards)]
+        else:
+            works = [_all_gather(_bytes(flat), shards[self.rank], group=group, async_op=True)]
+        return Pending(lambda: flat, works)
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, along a new first dimension."""
+        stacked = tensor.expand(self.world, *tensor.shape).contiguous()
+        return stacked if self.simulated else self.all_gather_(stacked).wait()
+
+    def gather_pieces(self, piece: Tensor, place: Place) -> Tensor:
+        """A whole tensor from each rank's piece of it."""
+        elements = piece.new_empty(place.numel)
+        elements[place.mine] = piece
+        for rank in place.holders:
+            self.broadcast_(elements[place.piece(rank)], rank)
+        return place.shaped(elements)
+
+    def reduce(self, flat: Tensor, in_its_dtype: bool) -> Pending:
+        """This rank's shard of the mean over ranks. The sum is in fp32 or wider unless `in_its_dtype`."""
+        if self.world == 1:
+            return Pending(lambda: flat)
+        group, gloo = self._for(flat)
+        wide = torch.promote_types(flat.dtype, torch.float32)
+        if not gloo and not flat.is_complex() and (in_its_dtype or wide == flat.dtype):
+            mean = flat.new_empty(flat.numel() // self.world)
+            return Pending(lambda: mean, [_reduce_scatter(mean, flat, dist.ReduceOp.AVG, group, async_op=True)])
+        # The same bytes as a reduce-scatter, but the sum is ours to do. On gloo it is also twice as fast.
+        parts = torch.empty_like(flat)
+        work = dist.all_to_all_single(_bytes(parts), _bytes(flat), group=group, async_op=True)
+        return Pending(lambda: parts.view(self.world, -1).sum(0, dtype=wide).div_(self.world), [work])
+
+    def all_to_all(self, outgoing: Sequence[Tensor], incoming: Sequence[int]) -> Sequence[Tensor]:
+        """Sends each rank its 1-D tensor, and returns those received, which have `incoming` elements each."""
+        if self.world == 1:
+            return outgoing
+        sent = torch.cat(list(outgoing))
+        received = sent.new_empty(sum(incoming))
+        dist.all_to_all_single(received, sent, list(incoming), [t.numel() for t in outgoing], self._for(sent)[0])
+        return received.split(list(incoming))
+
+
+class LostPeer(ZeroError):
+    """A round of messages timed out, or a rank closed its connection."""
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Backends lack some dtypes, and none of these collectives looks at values."""
+    return tensor.view(-1).view(torch.uint8)

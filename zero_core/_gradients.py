@@ -1,0 +1,317 @@
+"""From autograd to `.grad`: gradients are staged in flat buffers, reduced during backward, and added to the pieces.
+
+`param.grad` is the source of truth. A piece counts only while the parameter still holds it, so every way of zeroing
+works without a hook. One object serves all models on a process group, since one backward may cross several.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from . import _torch
+from ._buckets import Bucket
+from ._collectives import Pending
+from ._coordinator import Phase
+from ._errors import ZeroError, warn_once
+from ._pieces import Piece
+from ._sharded import Sharded
+from ._slots import SLOTS, WATCHED, Slot
+
+if TYPE_CHECKING:
+    from ._model import ShardedModel
+    from ._runtime import Runtime
+
+
+@dataclass
+class _Staging:
+    """This rank's own gradients for one bucket, until they are reduced."""
+
+    flat: Tensor
+    waiting: set[Slot]  # a guess at what is still to come
+    pieces: dict[Slot, Piece] = field(default_factory=dict)
+    wide: bool = False  # holds a sum, so it is in fp32
+
+
+def live(slot: Slot) -> Piece | None:
+    """The piece behind the parameter's `.grad`, unless that is None or a tensor of the user's."""
+    grad = slot.param.grad
+    ours = type(grad) is Sharded and grad.piece.grad_of == id(slot.param) and grad.is_whole
+    return grad.piece if ours and slot.trainable and grad.piece.place is slot.place else None  # type: ignore[union-attr]
+
+
+def whole_gradient(grad: Tensor) -> Tensor:
+    """A plain tensor whose mean over ranks is the gradient."""
+    if not isinstance(grad, Sharded):
+        return grad.detach()
+    whole = grad.piece.runtime.ledger.whole(grad.piece)
+    if grad.piece.unsent is not None:
+        whole += grad.piece.unsent
+    return whole.as_strided(grad.shape, grad.stride(), grad.storage_offset())
+
+
+class Gradients:
+    def __init__(self, runtime: "Runtime") -> None:
+        self.runtime = runtime
+        self.id = runtime.coordinator.register(self)
+        self._lock = threading.RLock()  # autograd has a thread for each device
+        self._serial = 0
+        self._backwards: set[int] = set()  # those that will tell us of their end
+        self._models: dict[ShardedModel, None] = {}  # those that the unfinished backward has reached
+        self._arrived: dict[Slot, Piece] = {}
+        self._staged: dict[Bucket, _Staging] = {}
+        self._flying: deque[tuple[Pending, Bucket, list[Piece], torch.dtype]] = deque()
+        self._unclaimed: dict[Slot, Piece] = {}  # reduced, but perhaps no rank had a gradient
+        self._unsent: dict[Slot, Piece] = {}
+        self._owed = False  # some rank has unsent gradients
+        self._finishing = False
+
+    # During backward
+
+    def arrive(self, slot: Slot, grad: Tensor | None) -> bool:
+        """Takes a gradient from autograd. False leaves it to torch, and the end of backward picks it up."""
+        keeps_graph = grad is not None and grad.requires_grad and torch.is_grad_enabled()
+        with self._lock, _torch.internal():
+            self._models[slot.owner] = None
+            self.expect_end()
+            if grad is None:
+                return True
+            if not slot.param.requires_grad:
+                warn_once(
+                    "a parameter was frozen between its forward and backward, so its gradient is dropped, as in plain "
+                    "PyTorch. PEFT's set_adapter() freezes the other adapters: unfreeze them before backward."
+                )
+                return True
+            _refuse_unsupported(slot, grad, keeps_graph)
+            if not slot.trainable or slot.departed():
+                if isinstance(slot.param.grad, Sharded):
+                    slot.param.grad = whole_gradient(slot.param.grad).to(grad)
+                return False
+            piece = self._claim(slot)
+            if slot.owner.holds_gradients:
+                self._hold(slot, piece, grad)
+            else:
+                self._stage(slot, piece, grad)
+            return True
+
+    def caught_stray(self, piece: Piece, grad: Tensor) -> bool:
+        """Takes a gradient that torch is adding to `.grad` itself, from a node made behind our back."""
+        node: Any = _torch.running_node()
+        if piece.grad_of is None or id(getattr(node, "variable", None)) != piece.grad_of or WATCHED in node.metadata:
+            return False
+        if (slot := SLOTS.get(piece.grad_of)) is None or live(slot) is not piece:
+            return False
+        slot.watch()
+        return self.arrive(slot, grad)
+
+    def expect_end(self) -> None:
+        if (backward := _torch.backward_id()) not in self._backwards and backward != -1:
+            self._backwards.add(backward)
+            _torch.at_end_of_backward(self._on_end)
+
+    def _on_end(self) -> None:
+        node: Any = _torch.running_node()
+        if node is None:
+            self._finish(everything=False)
+            return
+
+        def wait_for_outer_backward(*_: Any) -> None:
+            handle.remove()
+            self.expect_end()
+
+        handle = node.register_hook(wait_for_outer_backward)
+
+    def _claim(self, slot: Slot, own: bool = True) -> Piece:
+        """The parameter's piece, made if need be. A tensor that the user put in `.grad` counts as this rank's share."""
+        if (piece := live(slot)) is None:
+            piece, foreign = self._unclaimed.pop(slot, None) or self._new_piece(slot), slot.param.grad
+            if foreign is not None:
+                _refuse_unsupported(slot, foreign, keeps_graph=False)
+                self._hold(slot, piece, whole_gradient(foreign))
+            # GradScaler refuses fp16 gradients.
+            slot.param.grad = Sharded.over(piece, piece.dtype if slot.param.grad_dtype is None else slot.param.dtype)
+        piece.contributed |= own
+        return piece
+
+    def _new_piece(self, slot: Slot) -> Piece:
+        wide = torch.promote_types(slot.weight.dtype, torch.float32)
+        return Piece(self.runtime, slot.place, wide, slot.weight.device, id(slot.param))
+
+    def _hold(self, slot: Slot, piece: Piece, grad: Tensor) -> None:
+        piece.unsent = grad.to(piece.dtype, copy=True) if piece.unsent is None else piece.unsent.add_(grad)
+        self._unsent[slot] = self._arrived[slot] = piece
+
+    def _stage(self, slot: Slot, piece: Piece, grad: Tensor | None) -> None:
+        bucket = slot.bucket
+        assert bucket is not None
+        if (staging := self._staged.get(bucket)) is None:
+            self._keep_budget(slot.owner.bucket_bytes)
+            again = slot in self._arrived  # a block that is used twice: its other parameters will come again too
+            waiting = {s for s in bucket.slots if s.param.requires_grad and (again or s not in self._arrived)}
+            flat = bucket.shard.new_empty(bucket.numel, dtype=_wire_dtype(bucket, wide=False))
+            staging = self._staged[bucket] = _Staging(flat, waiting)
+        for part in (grad, piece.unsent):
+            if part is not None:
+                adds = staging.pieces.get(slot) is piece
+                if (adds or part is piece.unsent) and staging.flat.dtype != piece.dtype:
+                    staging.flat, staging.wide = staging.flat.to(piece.dtype), True
+                view = slot.place.in_bucket(staging.flat)
+                view.add_(part) if adds else view.copy_(part)
+                staging.pieces[slot] = self._arrived[slot] = piece
+        piece.unsent = None
+        staging.waiting.discard(slot)
+        if not staging.waiting:
+            self._reduce(bucket)
+
+    def _keep_budget(self, limit: float) -> None:
+        """A bucket that waits for an idle parameter is reduced without it."""
+        while sum(bucket.nbytes for bucket in self._staged) > limit:
+            self._reduce(max(self._staged, key=lambda bucket: bucket.nbytes))
+
+    def _reduce(self, bucket: Bucket) -> None:
+        self.runtime.coordinator.call(Phase.BACKWARD, bucket, "reduce", self._staged[bucket].wide)
+
+    def launch(self, bucket: Bucket, wide: bool) -> None:
+        """Reduces what this rank has for the bucket, or zeros. All ranks call it."""
+        owner, dtype = bucket.slots[0].owner, _wire_dtype(bucket, wide)
+        while len(self._flying) > 1 or (self._flying and self._flying[0][1].nbytes > owner.bucket_bytes):
+            self._land()
+        staging = self._staged.get(bucket)
+        if staging is None or staging.wide > wide:  # a sum is never rounded: it waits for its own request
+            staging, flat = None, bucket.shard.new_zeros(bucket.numel, dtype=dtype)
+        else:
+            flat = self._staged.pop(bucket).flat.to(dtype)
+        self._serial += 1
+        pieces = []
+        for slot in bucket.slots:
+            piece = live(slot)
+            if staging and (piece is None or staging.pieces.get(slot) is not piece):
+                slot.place.in_bucket(flat).zero_()
+            if piece is None:
+                piece = self._unclaimed[slot] = self._unclaimed.get(slot) or self._new_piece(slot)
+            piece.reduced(self._serial)
+            pieces.append(piece)
+        pending = self.runtime.wire.reduce(flat, in_its_dtype=owner.config.reduce_dtype is not None)
+        self._flying.append((pending, bucket, pieces, torch.promote_types(dtype, bucket.dtype)))
+
+    def _land(self) -> None:
+        pending, _, pieces, first_dtype = self._flying.popleft()
+        mean = pending.wait()
+        all_first = all(piece.local is None for piece in pieces)  # only then may views keep the whole buffer alive
+        if all_first:
+            mean = mean.to(first_dtype)
+        sums, parts = [], []
+        for piece in pieces:
+            part = mean[piece.place.local]
+            if piece.local is None:
+                piece.local, piece.factor = part if all_first else part.to(first_dtype, copy=True), None
+            else:
+                sums.append(piece.values())
+                parts.append(part)
+        if sums:
+            _torch.foreach_add_(sums, parts)
+
+    def drain(self) -> None:
+        while self._flying:
+            self._land()
+
+    # After backward
+
+    def settle(self, models: Iterable["ShardedModel"] = ()) -> None:
+        """Completes the gradients before they are used, with any that the user has assigned in `models`."""
+        if self._finishing:
+            return
+        with _torch.internal():
+            if self._models or self._staged or self._owed or self._collect(models):
+                self._models.update(dict.fromkeys(models))
+                self._finish(everything=True)
+
+    def _collect(self, models: Iterable["ShardedModel"]) -> bool:
+        for model in models:
+            model.refresh()
+            for slot in model.slots:
+                if slot.param.grad is not None and slot.trainable and live(slot) is None:
+                    self._claim(slot)
+        return bool(self._unsent)
+
+    def _finish(self, everything: bool) -> None:
+        """Sends the rest and agrees on which parameters got a gradient. It may run any number of times."""
+        models, self._models, self._backwards = list(self._models), {}, set()
+        with _torch.internal():
+            self._finishing = True
+            try:
+                self.runtime.window.release_all()
+                self._keep_budget(0)
+                self._collect(models)
+                for slot, piece in list(self._unsent.items()):
+                    if live(slot) is not piece or piece.unsent is None:
+                        del self._unsent[slot]
+                    elif everything or not slot.owner.holds_gradients:
+                        self._stage(slot, self._unsent.pop(slot), None)
+                self._keep_budget(0)
+                last = everything or any(not model.no_sync for model in models)
+                if models or last or not self.runtime.window.in_forward:
+                    self.runtime.coordinator.call(Phase.BACKWARD_END if last else Phase.MICRO_END, self, "_publish")
+            finally:
+                self._finishing = False
+
+    def _publish(self) -> None:
+        """The skip-mask: a parameter has a `.grad` on every rank or on none."""
+        self.drain()
+        self._serial += 1
+        mine = {slot.id: piece for slot, piece in self._arrived.items() if live(slot) is piece}
+        mask = sum(1 << key for key in mine)
+        reports = self.runtime.wire.exchange((mask, bool(self._unsent)))
+        self._owed, others = any(unsent for _, unsent in reports), 0
+        for theirs, _ in reports:
+            others |= theirs & ~mask
+        self._arrived = {}
+        while others:
+            others ^= 1 << (key := others.bit_length() - 1)
+            mine[key] = self._claim(self.runtime.coordinator.find(key), own=False)
+        for key, piece in mine.items():
+            if piece.key is None:
+                self.runtime.ledger.enter(piece, key, self._serial)
+        self._unclaimed = {}
+
+    def measure(self, piece: Piece, order: float) -> bool:
+        """Sets `piece.norm`, if it is a parameter's gradient. One collective serves all of that model's gradients."""
+        if piece.norm is None or piece.norm[0] != order:
+            slot = SLOTS.get(piece.grad_of or 0)
+            if slot is None or live(slot) is not piece:
+                return False
+            self.runtime.coordinator.call(Phase.NORM, self, "_measure", slot.owner.id, order)
+        return True
+
+    def _measure(self, model: int, order: float) -> None:
+        pieces = self.checked([slot for slot in self.runtime.coordinator.find(model).slots if slot.trainable])
+        self.runtime.ledger.measure([p for p in pieces if p and (p.norm is None or p.norm[0] != order)], order)
+
+    def checked(self, slots: list[Slot]) -> list[Piece | None]:
+        """Each slot's gradient, known to be the same one on every rank. All ranks call it."""
+        pieces = [live(slot) for slot in slots]
+        self.runtime.ledger.check(pieces, lambda index: f"the gradient of {slots[index].name}")
+        return pieces
+
+
+def _wire_dtype(bucket: Bucket, wide: bool) -> torch.dtype:
+    sum_dtype = torch.promote_types(bucket.dtype, torch.float32)
+    if wide or sum_dtype != torch.float32:
+        return sum_dtype
+    return bucket.slots[0].owner.config.reduce_dtype or bucket.dtype
+
+
+def _refuse_unsupported(slot: Slot, grad: Tensor, keeps_graph: bool) -> None:
+    if grad.layout != torch.strided:
+        raise ZeroError(
+            f"{slot.name} got a sparse gradient, which plain-zero cannot shard. Build its layer with sparse=False."
+        )
+    if keeps_graph:
+        raise ZeroError(
+            f"backward(create_graph=True) reached {slot.name}, but a gradient that is averaged over ranks has no "
+            "graph. Use torch.autograd.grad(loss, inputs, create_graph=True) for the gradients that you differentiate."
+        )

@@ -1,0 +1,114 @@
+"""Stage 3: the class of a released parameter. It gathers the weight when anything but its metadata is used."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _torch
+from ._errors import ZeroError
+from ._slots import SLOTS
+
+_PROPERTIES = """shape ndim dtype device layout requires_grad grad _grad grad_dtype grad_fn is_leaf is_cpu is_cuda
+is_meta is_mps is_xpu is_xla is_sparse is_sparse_csr is_quantized is_nested is_mkldnn itemsize nbytes retains_grad
+output_nr _version _base _backward_hooks _post_accumulate_grad_hooks""".split()
+_METHODS = """size dim ndimension numel nelement element_size get_device is_floating_point is_complex is_inference
+requires_grad_ register_hook register_post_accumulate_grad_hook retain_grad __len__ __dir__ __hash__ _is_view
+new_empty new_zeros new_ones new_full new_tensor""".split()
+_METADATA = {
+    *(getattr(getattr(Tensor, name), access) for name in _PROPERTIES for access in ("__get__", "__set__")),
+    *(getattr(Tensor, name) for name in _METHODS),
+    *(torch.numel, torch.is_floating_point, torch.is_complex, torch._has_compatible_shallow_copy_type),
+}
+_AUTOCAST_DOWN = {
+    *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+    *(torch.matmul, torch.mm, torch.addmm, torch.bmm, Tensor.matmul, Tensor.__matmul__),
+}
+
+
+class Guard:
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func in _METADATA:
+            with _torch.unguarded():
+                return func(*args, **(kwargs or {}))
+        return _touch(func, args, kwargs or {})
+
+    # Copies get the parameter's own class.
+
+    def __deepcopy__(self, memo: dict) -> Any:
+        with _gathered([self]):
+            return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with _gathered([self]):
+            return self.__reduce_ex__(protocol)
+
+
+@functools.cache
+def guard_class(cls: type) -> type:
+    return type(cls.__name__, (Guard, cls), {"__module__": cls.__module__})  # libraries know Params4bit by its name
+
+
+@_torch.never_compiled
+def _touch(func: Callable, args: tuple, kwargs: dict) -> Any:
+    if func in (torch.autograd.grad, torch.autograd.backward):
+        return _differentiate(func, args, kwargs)
+    guards = dict.fromkeys(leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Guard))
+    with _gathered(guards) as stack:
+        if func in _AUTOCAST_DOWN and "out" not in kwargs:
+            args = tuple(_cast_for_autocast(arg, stack) if id(arg) in map(id, guards) else arg for arg in args)
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _gathered(params: Iterable[Any]) -> Iterator[contextlib.ExitStack]:
+    with contextlib.ExitStack() as stack:
+        for param in params:
+            if (slot := SLOTS.get(id(param))) is None:
+                raise ZeroError(
+                    "This parameter's values are gone: its stage-3 model was deleted. Keep the model, or call "
+                    "engine.detach() before you drop it."
+                )
+            window = slot.owner.runtime.window
+            stack.enter_context(window.touching(slot))
+            if torch.is_grad_enabled() and window.push_hooks():
+                stack.callback(_torch.pop_saved_hooks)
+        yield stack
+
+
+def _cast_for_autocast(param: Any, stack: contextlib.ExitStack) -> Tensor:
+    """The copy that autocast would make, and would keep until backward. Ours is known to the saved-tensor hooks."""
+    kind = param.device.type
+    if param.dtype != torch.float32 or not torch.is_autocast_enabled(kind):
+        return param
+    copy, slot = param.to(torch.get_autocast_dtype(kind)), SLOTS[id(param)]
+    origins, key = slot.owner.runtime.window.origins, _torch.storage_id(copy)
+    origins[key] = (slot, copy.dtype)
+    stack.callback(origins.pop, key)
+    return copy
+
+
+def _differentiate(func: Callable, args: tuple, kwargs: dict) -> Any:
+    """Parameters as `inputs` need no values, and backward must run with the guards on: name their nodes instead."""
+
+    def edge(param: Any) -> Any:
+        if not param.requires_grad:
+            raise RuntimeError("One of the differentiated Tensors does not require grad")
+        return torch.autograd.graph.GradientEdge(_torch.accumulator(param), 0)
+
+    if func is torch.autograd.backward:
+        return func(*args, **kwargs | {"inputs": _torch.tree_map_only(Guard, edge, kwargs["inputs"])})
+    outputs, inputs = args
+    materialize = kwargs.pop("materialize_grads", False)
+    grads = func(outputs, _torch.tree_map_only(Guard, edge, inputs), **kwargs)
+    if materialize:
+        zeros = lambda p: p.new_zeros(p.shape).requires_grad_(kwargs["create_graph"])  # noqa: E731
+        grads = tuple(zeros(param) if grad is None else grad for param, grad in zip(inputs, grads))
+    return grads

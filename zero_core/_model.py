@@ -1,0 +1,221 @@
+"""A sharded model: which parameters it has now, and how they come in and leave."""
+
+import contextlib
+import dataclasses
+import gc
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _hooks, _meta, _torch
+from ._coordinator import Phase, describe
+from ._errors import ZeroError
+from ._gradients import whole_gradient
+from ._placement import place
+from ._runtime import Runtime
+from ._slots import SLOTS, Slot
+from ._window import Unit
+from .config import ZeroConfig
+
+if TYPE_CHECKING:
+    from ._optimizer import ShardedOptimizer
+
+_SMALLEST_BUCKET = 2**20  # bytes
+_registrations = 0  # of parameters and submodules, anywhere: a model need not be searched while this stands still
+
+
+def note_registration(*_: Any) -> None:
+    global _registrations
+    _registrations += 1
+
+
+class ShardedModel:
+    def __init__(self, model: nn.Module, config: ZeroConfig, runtime: Runtime, device: torch.device | None) -> None:
+        self.model, self.config, self.runtime = model, config, runtime
+        self.device = device  # None leaves each tensor where it is
+        self.id = 0  # 0 before `attach` and after `close`
+        self.slots: list[Slot] = []
+        self.uncast: set[Slot] = set()  # the user has given these a dtype since
+        self.units: dict[nn.Module, Unit] = {}
+        self.optimizers: weakref.WeakKeyDictionary[ShardedOptimizer, None] = weakref.WeakKeyDictionary()
+        self.no_sync = False
+        self.hooks = contextlib.ExitStack()
+        self._searched = -1
+        # Several buckets even for a small model, or nothing would overlap.
+        size = sum(p.numel() * (config.param_dtype or p.dtype).itemsize for p in model.parameters() if p.requires_grad)
+        self.bucket_bytes = min(config.bucket_mb * 2**20, max(size / 8, _SMALLEST_BUCKET))
+
+    @property
+    def holds_gradients(self) -> bool:
+        hold = self.config.hold_in_no_sync
+        return self.no_sync and (self.config.stage == 1 if hold is None else hold)
+
+    def attach(self, predecessors: list["ShardedModel"], init: Callable[[nn.Module], Any] | None) -> None:
+        """Takes in the model, straight from the buckets of the engines that it replaces. All ranks call it."""
+        runtime = self.runtime
+        runtime.gradients.settle()
+        runtime.coordinator.meet("shard()")
+        runtime.window.release_all()
+        starts_blank = self._agree_on_model()
+        self.id = runtime.coordinator.register(self)
+        params = dict(self.model.named_parameters())
+        for old in predecessors:
+            old.close(keep=set(params.values()), plain_state=False)
+        blanks = _meta.poison(self.model, self.device or torch.device("cpu"))
+        runtime.models.add(self)
+        with _torch.internal():
+            for name, param in params.items():
+                slot = SLOTS.get(id(param))
+                if slot is not None and (slot.loose or not slot.owner.id):
+                    slot.owner.slots.remove(slot)
+                    slot.owner, slot.name, slot.id, slot.loose = self, name, 0, False
+                    self.slots.append(slot)
+            _torch.map_buffers(self.model, lambda buffer: buffer.to(self.device))
+            self._relayout(cast=not starts_blank)
+            for buffer in self.model.buffers():
+                runtime.wire.broadcast_(buffer)
+        if starts_blank:
+            _meta.initialise(self, blanks, init)
+            if self.config.param_dtype is not None:  # only now, so that the masters get every bit
+                with _torch.internal():
+                    place(self, self.slots, {slot for slot in self.slots if slot.trainable})
+
+    def _agree_on_model(self) -> bool:
+        """Returns whether rank 0's model has tensors without values."""
+        config, model = self.config, self.model
+        settings = [
+            f"{field.name}={getattr(config, field.name)!r}"
+            for field in dataclasses.fields(config)
+            if field.name not in ("process_group", "device", "timeout")
+        ]
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        if lazy := [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]:
+            raise ZeroError(f"{lazy[0]} has no shape yet. Run one forward through the lazy modules before shard().")
+        self._require_equal("settings", settings)
+        self._require_equal("models", [f"{name} {list(t.shape)} {t.dtype}" for name, t in tensors])
+        reports = self.runtime.wire.exchange(([name for name, t in tensors if t.is_meta], self.bucket_bytes))
+        blank, self.bucket_bytes = reports[0]
+        if blank and any(report[0] != blank for report in reports):
+            raise ZeroError(
+                "Rank 0's model is on the meta device, but not every other rank's is. Ranks start from rank 0's "
+                "values: load the weights there, or build the model on the meta device everywhere."
+            )
+        return bool(blank)
+
+    def _require_equal(self, what: str, lines: list[str]) -> None:
+        reports = self.runtime.wire.exchange(lines)
+        for index in range(max(map(len, reports))):
+            found = [report[index] if index < len(report) else "nothing" for report in reports]
+            if len(set(found)) > 1:
+                raise ZeroError(
+                    f"The ranks have different {what}. The first difference is: {describe(found)}. "
+                    "Build and change the model, its settings and its optimizers alike on every rank."
+                )
+
+    # Following changes
+
+    def scan(self, search: bool = False) -> bool:
+        """Notices what the user did to the parameters, without communication. True if some need a new place."""
+        stale = False
+        with _torch.internal():
+            if search or self._searched != _registrations:
+                self._searched = _registrations
+                self._search()
+            for slot in self.slots:
+                if not slot.at_home():
+                    slot.come_home() if slot.bucket and slot.bucket.flat is not None else slot.watch()
+                    stale |= slot.departed()
+                if not slot.id or (not slot.trainable and slot.wants_training()):
+                    slot.watch()
+                    stale = True
+        return stale
+
+    def _search(self) -> None:
+        found: dict[Tensor, tuple[str, bool]] = {p: (name, False) for name, p in self.model.named_parameters()}
+        for number, optimizer in enumerate(self.optimizers):
+            for index, param in enumerate(optimizer.params()):
+                found.setdefault(param, (f"optimizer{number}.param{index}", True))
+        self.slots = [slot for slot in self.slots if slot.id or slot.bucket or slot.param in found]
+        for param, (name, loose) in found.items():
+            if (slot := SLOTS.get(id(param))) is None:
+                self.slots.append(Slot(param, name, self, loose))  # type: ignore[arg-type]
+            elif slot.owner is self and not loose:
+                slot.name, slot.loose = name, False
+        order = {param: index for index, param in enumerate(found)}  # ranks may have come upon them at different times
+        self.slots.sort(key=lambda slot: (not slot.id, slot.id or order.get(slot.param, -1)))
+
+    def refresh(self, search: bool = False) -> None:
+        """Gives new, unfrozen, resized or recast parameters a place. One rank alone may find that necessary."""
+        if self.id and self.scan(search):
+            self.runtime.coordinator.call(Phase.RELAYOUT, self, "_relayout")
+
+    def _relayout(self, cast: bool = True) -> None:
+        self.runtime.gradients.drain()
+        self.runtime.window.release_all()
+        self.scan(search=True)
+        changed = [slot for slot in self.slots if not slot.id or slot.departed()]
+        self._require_equal("parameters", [f"{s.name} {list(s.param.shape)} {s.param.dtype}" for s in changed])
+        fresh = {slot for slot in changed if not slot.id}
+        for slot in self.slots:
+            slot.id = slot.id or self.runtime.coordinator.register(slot)
+        # requires_grad may differ between ranks, as when each runs another adapter.
+        mine = [slot.id for slot in self.slots if slot.wants_training() and (slot in fresh or not slot.trainable)]
+        wanted = {key for keys in self.runtime.wire.exchange(mine) for key in keys}
+        moving = {*changed, *(slot for slot in self.slots if slot.id in wanted)}
+        moving |= {other for slot in moving if slot.bucket for other in slot.bucket.slots if other.owner is self}
+        trainable = {slot for slot in moving if slot.trainable or slot.id in wanted}
+        place(self, [slot for slot in self.slots if slot in moving], trainable, cast)
+        self.hooks.close()
+        self.hooks = _hooks.install(self)
+
+    def bring_home(self, slots: Iterable[Slot]) -> None:
+        """Makes the pieces current: takes in every write and every assignment to `param.data`."""
+        self.runtime.window.release_all()
+        buckets = {}
+        for slot in slots:
+            if (bucket := slot.bucket) is not None:
+                buckets[bucket] = None
+                if not slot.at_home():
+                    self.runtime.window.bring_home(slot) if bucket.unit else slot.come_home(force=True)
+        for bucket in buckets:
+            bucket.write_back()
+
+    # Leaving
+
+    def close(self, keep: set[Tensor], plain_state: bool, device: torch.device | None = None) -> None:
+        """Makes all parameters but `keep` plain again. All ranks call it."""
+        self.runtime.window.unwind()
+        if self.optimizers:
+            gc.collect()  # all ranks must agree on which optimizers the user has dropped
+        for optimizer in list(self.optimizers):
+            optimizer.leave(self, plain_state, device)
+        self.hooks.close()
+        with _torch.internal():
+            for slot in self.slots:
+                if slot.param not in keep:
+                    self._restore(slot, device)
+            if device is not None:
+                _torch.map_buffers(self.model, lambda buffer: buffer.to(device))
+        self.slots, self.units, self.uncast, self.id = [s for s in self.slots if s.param in keep], {}, set(), 0
+        self.runtime.models.discard(self)
+        self.runtime.coordinator.forget_plans()
+        note_registration()  # another engine may share some of these parameters
+
+    def _restore(self, slot: Slot, device: torch.device | None) -> None:
+        param, bucket = slot.param, slot.bucket
+        grad = None if param.grad is None else whole_gradient(param.grad)
+        slot.node = param.grad = None
+        del SLOTS[id(param)]
+        if bucket is not None:
+            dtype = slot.stored if param.dtype == bucket.dtype else param.dtype
+            slot.leave(slot.exact().to(device, dtype))
+            self.runtime.window.forget(bucket)
+            if param.is_floating_point() and param.grad_dtype is None and not _torch.has_hooks(param):
+                with contextlib.suppress(RuntimeError):  # a graph still holds it; any gradient dtype is then accepted
+                    _torch.renew(param, param.data)
+        if device is not None and param.device != device and not param.is_meta:
+            param.data = param.to(device).data
+        param.grad = None if grad is None else grad.to(param.device, param.dtype)

@@ -1,0 +1,152 @@
+"""An optimizer's state: keyed by the user's parameters as ever, held in pieces, whole in `state_dict()`."""
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import _torch
+from ._coordinator import Phase
+from ._errors import ZeroError
+from ._optimizer_kinds import Sharding
+from ._pieces import Piece
+from ._sharded import Sharded
+from ._slots import SLOTS, Slot
+
+if TYPE_CHECKING:
+    from ._runtime import Runtime
+
+_SCALARS = {"step", "eta", "mu", "mu_product"}  # which a 0-dim parameter's shape cannot tell from its moments
+
+
+class OptimizerState:
+    def __init__(self, optimizer: Optimizer, sharding: Sharding, runtime: "Runtime") -> None:
+        self.optimizer, self.sharding, self.runtime = optimizer, sharding, runtime
+        self.id = runtime.coordinator.register(self)
+        self._owners: dict[Tensor, int] = {}
+        self._loads = [0] * runtime.wire.world
+        self._made: Counter[int] = Counter()
+        self._incoming: dict = {}
+
+    def members(self) -> Iterator[tuple[dict, Tensor]]:
+        return ((group, param) for group in self.optimizer.param_groups for param in group["params"])
+
+    def owner(self, param: Tensor) -> int:
+        """The rank that holds a tensor-wise optimizer's state for `param`."""
+        if param not in self._owners:
+            for _, new in self.members():  # in an order that all ranks share
+                if new not in self._owners:
+                    rank = self._owners[new] = self._loads.index(min(self._loads))
+                    self._loads[rank] += new.numel()
+        return self._owners[param]
+
+    def wrap(self, slot: Slot, local: Tensor) -> Sharded:
+        piece = Piece(self.runtime, slot.place, local.dtype, local.device)
+        piece.local = local
+        self._made[slot.id] += 1
+        self.runtime.ledger.enter(piece, slot.id, self.id, self._made[slot.id])
+        return Sharded.over(piece, local.dtype)
+
+    def shard(self, slot: Slot) -> None:
+        """Cuts down whatever is whole, or in the pieces of an earlier layout."""
+        state = self.optimizer.state.get(slot.param)
+        if not state:
+            return
+        if self.sharding is Sharding.TENSORWISE and self.owner(slot.param) != self.runtime.wire.rank:
+            del self.optimizer.state[slot.param]
+            return
+        for name, value in state.items():
+            if type(value) is Sharded and value.is_whole and value.piece.place is slot.place:
+                continue
+            if not isinstance(value, Tensor) or name in _SCALARS:
+                continue
+            if self.sharding is not Sharding.ELEMENTWISE or (value.ndim == 0 and slot.place.shape):
+                state[name] = self._like_master(slot, value) if value.ndim else value
+            elif value.shape == slot.place.shape:
+                whole = value.clone() if isinstance(value, Sharded) else value
+                piece = slot.place.flattened(whole)[slot.place.mine]
+                state[name] = self.wrap(slot, self._like_master(slot, piece).clone())
+            else:
+                raise ZeroError(
+                    f"The optimizer's {name} for {slot.name} has shape {list(value.shape)}, but the parameter has "
+                    f"{list(slot.place.shape)}. Make a new optimizer after you resize a parameter."
+                )
+
+    @staticmethod
+    def _like_master(slot: Slot, value: Tensor) -> Tensor:
+        narrow = value.dtype == slot.stored and value.dtype != torch.float32  # made before the master existed
+        return value.to(slot.master.device, slot.master.dtype if narrow else value.dtype)
+
+    def make_whole(self, params: set[Tensor], device: torch.device | None) -> None:
+        """For a plain optimizer over plain parameters. All ranks call it."""
+        for index, (group, param) in enumerate(self.members()):
+            if param in params and (state := self._whole(index, param)):
+                slot = SLOTS.get(id(param))
+                dtype = slot.stored if slot and slot.bucket else param.dtype
+                self.optimizer.state[param] = _converted(state, device or param.device, dtype)
+                place_step(self.optimizer.state[param], group, device or param.device)
+
+    def _whole(self, index: int, param: Tensor) -> dict:
+        if self.sharding is Sharding.TENSORWISE:
+            return self.runtime.coordinator.call(Phase.READ, self, "_send", index)
+        state = self.optimizer.state.get(param, {})
+        return {name: value.cpu() if isinstance(value, Sharded) else value for name, value in state.items()}
+
+    def _send(self, index: int) -> dict:
+        param = [param for _, param in self.members()][index]
+        source, state = self.owner(param), {}
+        if source == self.runtime.wire.rank:
+            state = _torch.tree_map_only(Tensor, Tensor.cpu, self.optimizer.state.get(param, {}))
+        return self.runtime.wire.send_to_all(state, source)
+
+    # state_dict() and load_state_dict()
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        if hasattr(self.optimizer, "_optimizer_state_dict_post_hooks"):
+            undo.enter_context(self.optimizer.register_state_dict_post_hook(self._after_state_dict, prepend=True))
+            undo.enter_context(self.optimizer.register_load_state_dict_pre_hook(self._before_load))
+            undo.enter_context(self.optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True))
+
+    def _after_state_dict(self, optimizer: Optimizer, saved: dict) -> None:
+        for index, (_, param) in enumerate(self.members()):
+            if state := self._whole(index, param):
+                saved["state"][index] = state
+
+    def _before_load(self, optimizer: Optimizer, saved: dict) -> dict:
+        """Torch would put all the state on the device, and round it to the dtype of the 16-bit weights."""
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        params = dict(zip(keys, (param for _, param in self.members())))
+        self._incoming = {params[key]: state for key, state in saved["state"].items() if key in params}
+        return saved | {"state": {key: state for key, state in saved["state"].items() if key not in params}}
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        incoming, self._incoming = self._incoming, {}
+        with _torch.internal():
+            for group, param in self.members():
+                if param in incoming:
+                    slot = SLOTS.get(id(param))
+                    dtype = slot.master.dtype if slot and slot.trainable else param.dtype
+                    state = optimizer.state[param] = _converted(copy.deepcopy(incoming[param]), param.device, dtype)
+                    place_step(state, group, param.device)
+                    if slot and slot.trainable:
+                        self.shard(slot)
+
+
+def _converted(state: dict, device: torch.device, dtype: torch.dtype) -> dict:
+    def convert(value: Tensor) -> Tensor:
+        return value.to(device, dtype if value.is_floating_point() and dtype.is_floating_point else value.dtype)
+
+    return {k: v if k in _SCALARS else _torch.tree_map_only(Tensor, convert, v) for k, v in state.items()}
+
+
+def place_step(state: dict, group: dict[str, Any], device: torch.device) -> None:
+    """Puts the counters where torch's optimizers expect them."""
+    on_device = group.get("fused") or group.get("capturable")
+    for name in _SCALARS & state.keys():
+        if isinstance(state[name], Tensor) and (on_device or name in ("eta", "mu")):
+            state[name] = state[name].to(device)

@@ -1,0 +1,152 @@
+"""This rank's piece of a gradient or of an optimizer's state tensor, and the proof that the ranks' pieces belong together.
+
+Zeroing and editing a gradient are local, so ranks that do so differently would hold pieces of different tensors.
+Each piece therefore carries a hash of its history, which the ranks compare before they use it together.
+"""
+
+import weakref
+import zlib
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+import zero_kernels
+
+from ._coordinator import Phase
+from ._errors import ZeroError
+from ._layout import Place, length
+
+if TYPE_CHECKING:
+    from ._runtime import Runtime
+
+Edit = tuple[str, tuple, dict]  # an in-place aten operator and its arguments after the first
+
+
+class Piece:
+    """Refers to no slot or engine: `param.grad` holds it from C++, where Python could not collect the cycle."""
+
+    __slots__ = (
+        *("__weakref__", "runtime", "place", "dtype", "device", "key", "grad_of"),
+        *("local", "factor", "unsent", "norm", "history", "edits", "contributed"),
+    )  # fmt: skip
+
+    def __init__(
+        self, runtime: "Runtime", place: Place, dtype: torch.dtype, device: torch.device, grad_of: int | None = None
+    ) -> None:
+        self.runtime, self.place, self.dtype, self.device = runtime, place, dtype, device
+        self.grad_of = grad_of  # the id() of the parameter, for a gradient
+        self.key: tuple | None = None  # its name in the ledger
+        self.local: Tensor | None = None  # None stands for zeros
+        self.factor: Tensor | None = None  # unscaling and clipping, left for the update to apply
+        self.unsent: Tensor | None = None  # a whole gradient of this rank's own that is yet to be reduced
+        self.norm: tuple[float, Tensor, int] | None = None  # its order, a vector of norms, the position there
+        self.history = 0
+        self.edits: list[tuple[int, Edit | None]] = []  # since the last reduction; None if others cannot repeat it
+        self.contributed = False
+
+    def raw(self) -> Tensor:
+        if self.local is None:
+            self.local = torch.zeros(length(self.place.mine), dtype=self.dtype, device=self.device)
+        return self.local
+
+    def values(self) -> Tensor:
+        """The piece with its factor applied, to read or write. A first gradient in 16 bits moves to fp32 here."""
+        local = self.local = self.raw().to(self.dtype)
+        if self.factor is not None:
+            local.mul_(self.factor)
+            self.factor = None
+        return local
+
+    def stamp(self) -> tuple[int, int]:
+        return self.history, self.edits[-1][0] if self.edits else 0
+
+    def reduced(self, serial: int) -> None:
+        self.history, self.edits, self.norm = hash((*self.stamp(), serial)), [], None
+
+    def zeroed(self) -> None:
+        self.raw().zero_()
+        self.history, self.edits, self.norm, self.factor, self.contributed = 1, [], None, None, False
+
+    def edited(self, signature: str, edit: Edit | None) -> None:
+        self.norm = None
+        if self.grad_of is not None:
+            self.edits.append((hash((self.stamp()[1], zlib.crc32(signature.encode()))), edit))
+
+
+class Ledger:
+    """Finds the same piece on every rank, and runs the collectives that need more than one rank's piece."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self.runtime = runtime
+        self.id = runtime.coordinator.register(self)
+        self._pieces: weakref.WeakValueDictionary[tuple, Piece] = weakref.WeakValueDictionary()
+
+    def enter(self, piece: Piece, *key: int) -> None:
+        piece.key = key
+        self._pieces[key] = piece
+
+    def whole(self, piece: Piece) -> Tensor:
+        """A copy of the whole tensor. One rank alone may ask."""
+        if self.runtime.wire.world == 1:
+            return piece.place.shaped(piece.values().clone())
+        phase = Phase.READ if piece.grad_of is None else Phase.READ_GRAD
+        return self.runtime.coordinator.call(phase, self, "_gather", piece.key)
+
+    def _gather(self, key: tuple) -> Tensor:
+        piece = self._pieces.get(key)
+        self.check([piece], lambda _: "a tensor that is being read")
+        assert piece is not None
+        return self.runtime.wire.gather_pieces(piece.values(), piece.place)
+
+    def measure(self, pieces: Sequence[Piece], order: float) -> None:
+        """Sets each piece's `norm` to that of its whole tensor, in one collective. All ranks call it."""
+        if pieces:
+            norms = zero_kernels.norms([p.raw() for p in pieces], [p.factor for p in pieces], order)
+            if self.runtime.wire.world > 1:
+                norms = torch.linalg.vector_norm(self.runtime.wire.stack(norms), order, dim=0)
+            for position, piece in enumerate(pieces):
+                piece.norm = (order, norms, position)
+
+    def check(self, pieces: Sequence[Piece | None], name: Callable[[int], str]) -> None:
+        """Raises unless the ranks' pieces have one history. All ranks call it."""
+        wire = self.runtime.wire
+        if wire.world == 1:
+            return
+        stamps = [piece.stamp() if piece else (0, 0) for piece in pieces]
+        if len(set(wire.exchange(hash(tuple(stamps))))) == 1:
+            return
+        # A rank that skipped backward had no gradients to clip. It catches up on what the others did to them.
+        reports = wire.exchange([piece and (piece.stamp(), piece.contributed, _portable(piece)) for piece in pieces])
+        verdicts = [_missed_edits(by_rank) for by_rank in zip(*reports)]
+        if None in verdicts:
+            raise ZeroError(
+                f"The ranks hold pieces of different versions of {name(verdicts.index(None))}: between backward and "
+                "this point they did not zero, clip or edit it alike. Make the same calls on every rank. A rank with "
+                "nothing to train on can run backward on a zero loss, such as 0 * next(model.parameters()).sum()."
+            )
+        for piece, edits in zip(pieces, verdicts):
+            if piece and edits and not piece.edits:
+                for _, (name, args, kwargs) in edits:
+                    getattr(torch.ops.aten, name)(piece.values(), *args, **kwargs)
+                piece.edits, piece.norm = edits, None
+
+
+def _portable(piece: Piece) -> list[tuple[int, Any]]:
+    def to_cpu(values: Any) -> list:
+        return [value.cpu() if isinstance(value, Tensor) else value for value in values]
+
+    return [(stamp, e and (e[0], to_cpu(e[1]), dict(zip(e[2], to_cpu(e[2].values()))))) for stamp, e in piece.edits]
+
+
+def _missed_edits(reports: Sequence[Any]) -> list | None:
+    """The edits that bring idle ranks level with the rest, or None if the ranks differ in any other way."""
+    if len({report and report[0] for report in reports}) == 1:
+        return []
+    if None in reports or len({history for (history, _), _, _ in reports}) > 1:
+        return None
+    active = [(stamp, edits) for stamp, contributed, edits in reports if contributed or edits]
+    if len({stamp for stamp, _ in active}) > 1 or any(edit is None for _, edit in active[0][1]):
+        return None
+    return active[0][1]

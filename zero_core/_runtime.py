@@ -1,0 +1,56 @@
+"""What all sharded models on one process group share."""
+
+import atexit
+import contextlib
+import os
+import sys
+import weakref
+
+import torch
+import torch.distributed as dist
+
+from ._collectives import Wire
+from ._coordinator import Coordinator
+from ._errors import ZeroError
+from ._gradients import Gradients
+from ._pieces import Ledger
+from ._window import Window
+
+_EXIT_WAIT = 60.0  # seconds
+
+
+class Runtime:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self.wire = Wire(group)
+        self.coordinator = Coordinator(self.wire)
+        self.ledger = Ledger(self)
+        self.window = Window(self)
+        self.gradients = Gradients(self)
+        self.models: weakref.WeakSet = weakref.WeakSet()
+
+
+_runtimes: dict[dist.ProcessGroup | None, Runtime] = {}
+
+
+def runtime_for(group: dist.ProcessGroup | None, device: torch.device) -> Runtime:
+    """Under torchrun this starts the default process group if nobody has."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    if group is None and dist.is_initialized():
+        group = dist.group.WORLD
+    if group not in _runtimes:
+        _runtimes[group] = Runtime(group)
+    return _runtimes[group]
+
+
+@atexit.register
+def _serve_until_all_exit() -> None:
+    """A script may end with `if rank == 0: save(model)`, for which rank 0 needs the others' shards."""
+    if hasattr(sys, "last_value") or not dist.is_initialized():  # died of an exception, or the groups are gone
+        return
+    for runtime in _runtimes.values():
+        if runtime.models:
+            with contextlib.suppress(ZeroError, RuntimeError, ValueError):
+                # Short, because the others may be stuck in a collective that only this rank's exit will break.
+                runtime.wire.set_timeout(min(_EXIT_WAIT, runtime.wire.timeout.total_seconds()))
+                runtime.coordinator.meet("the end of the program")

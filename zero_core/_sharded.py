@@ -1,0 +1,256 @@
+"""The tensor that users find in `.grad` and in an optimizer's state: the true shape over this rank's piece.
+
+Norms, scaling and element-wise writes act on the pieces. Any other operation gathers a copy, runs on that and keeps
+this rank's piece of what it wrote, so it is slower but never wrong. Views are lazy and write through.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch
+from ._pieces import Piece
+
+aten = torch.ops.aten
+
+
+class Sharded(Tensor):
+    piece: Piece
+    is_whole: bool  # false for a view with other sizes or strides
+    __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
+
+    @staticmethod
+    def over(piece: Piece, dtype: torch.dtype, view: Tensor | None = None) -> "Sharded":
+        geometry = whole = (piece.place.shape, piece.place.stride, 0)
+        if view is not None:
+            geometry = (view.shape, view.stride(), view.storage_offset())  # type: ignore[assignment]
+        tensor: Any = _torch.make_wrapper(Sharded, *geometry, dtype=dtype, device=piece.device)
+        tensor.piece, tensor.is_whole = piece, geometry == whole
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:  # composites arrive in inference mode
+            return result
+        with _torch.internal():
+            if (result := _on_pieces(op)(op, *args, **kwargs)) is not NotImplemented:
+                return result
+            return _on_copies(op, args, kwargs)
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not (isinstance(value, Sharded) and value.piece is self.piece and value.is_whole):
+            self.copy_(value.detach())
+
+    # What would look at memory directly.
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Sharded(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.clone().numpy(force=force)
+
+    def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.clone().cpu(*args, **kwargs)
+
+
+_torch.allow_foreach(Sharded)
+
+
+def _settled(tensors: Sequence[Any]) -> list[Piece] | None:
+    """The tensors' pieces, with every contribution in; None unless all are whole sharded tensors."""
+    if not tensors or not all(isinstance(t, Sharded) and t.is_whole for t in tensors):
+        return None
+    pieces = [tensor.piece for tensor in tensors]
+    for runtime in dict.fromkeys(piece.runtime for piece in pieces if piece.grad_of is not None):
+        runtime.gradients.settle()
+    return pieces
+
+
+def _on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
+    wholes: dict[Piece, Tensor] = {}
+    originals: dict[int, Sharded] = {}
+    widens = op is aten._to_copy.default and kwargs.get("dtype") is not None  # .float() gives the fp32 sum unrounded
+
+    def gather(tensor: Sharded) -> Tensor:
+        piece = tensor.piece
+        if piece not in wholes:
+            if piece.grad_of is not None:
+                piece.runtime.gradients.settle()
+            whole = piece.runtime.ledger.whole(piece)
+            wholes[piece] = whole if widens else whole.to(tensor.dtype)
+        copy = wholes[piece].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        originals[id(copy)] = tensor
+        return copy
+
+    plain_args, plain_kwargs = _torch.tree_map_only(Sharded, gather, (args, kwargs))
+    result = op(*plain_args, **plain_kwargs)
+    if op.namespace == "c10d":
+        _torch.wait_for(result)
+    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _torch.written_arguments(op)]
+    for piece in dict.fromkeys(t.piece for t in _torch.tree_leaves(written) if isinstance(t, Sharded)):
+        new, values = piece.place.flattened(wholes[piece])[piece.place.mine], piece.values()
+        values.copy_(torch.where(values.to(new.dtype) == new, values, new))  # what was not written keeps its precision
+        piece.edited(str(op), None)
+    return _torch.tree_map_only(Tensor, lambda t: originals.get(id(t), t), result) if written else result
+
+
+def _view(op: Any, tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
+    if op in (aten.detach.default, aten.alias.default):
+        return Sharded.over(tensor.piece, tensor.dtype, tensor)
+    outline = torch.empty(tensor.piece.place.numel, dtype=tensor.dtype, device="meta")
+    views = op(outline.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), *args, **kwargs)
+    if any(v.dtype != tensor.dtype or v.is_conj() or v.is_neg() for v in _torch.tree_leaves(views)):
+        return NotImplemented
+    return _torch.tree_map_only(Tensor, lambda view: Sharded.over(tensor.piece, tensor.dtype, view), views)
+
+
+def _norms(op: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+    pieces = _settled(tensors) if ord > 0 else None
+    if not pieces or not all(piece.runtime.gradients.measure(piece, float(ord)) for piece in pieces):
+        return NotImplemented
+    vectors: dict[int, Sequence[Tensor]] = {}  # copies, since the caller may write to its norms
+    norms = []
+    for piece in pieces:
+        assert piece.norm is not None
+        _, vector, position = piece.norm
+        if id(vector) not in vectors:
+            vectors[id(vector)] = vector.to(dtype=dtype, copy=True).unbind()
+        norms.append(vectors[id(vector)][position].to(piece.device))
+    return norms
+
+
+def _norm(op: Any, tensor: Sharded, ord: float = 2, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
+    if dim is not None or keepdim:
+        return NotImplemented
+    if not tensor.is_whole and tensor.numel() == tensor.piece.place.numel and tensor.is_contiguous():
+        tensor = Sharded.over(tensor.piece, tensor.dtype)  # such as grad.flatten()
+    norms = _norms(op, [tensor], ord, **kwargs)
+    return norms if norms is NotImplemented else norms[0]
+
+
+def _scale(op: Any, tensors: Any, factor: Tensor) -> Any:
+    """Only notes the factor: the update applies it in its own pass over the gradients."""
+    listed = [tensors] if isinstance(tensors, Tensor) else tensors
+    scalar = type(factor) is Tensor and factor.ndim == 0 and factor.dtype == torch.float32
+    pieces = _settled(listed) if scalar else None
+    if not pieces or any(piece.grad_of is None for piece in pieces):
+        return (_elementwise if tensors is not listed else _foreach)(op, tensors, factor)
+    factor = factor.clone()
+    products: dict[tuple, tuple] = {}
+    for piece in pieces:
+        key = (id(piece.factor), piece.device)
+        if key not in products:  # the old factor is kept too, so that its id stays taken
+            new = factor.to(piece.device)
+            products[key] = (new if piece.factor is None else piece.factor * new, piece.factor)
+        piece.factor = products[key][0]
+        piece.edited("scale", ("mul_", (factor,), {}))
+    return None if tensors is listed else tensors
+
+
+def _unscale(op: Any, tensors: Sequence[Any], found_inf: Tensor, inv_scale: Tensor) -> Any:
+    """GradScaler's step. The norms that it takes to find an overflow serve a clip that follows."""
+    ours = [tensor for tensor in tensors if isinstance(tensor, Sharded)]
+    if _settled(ours) is None:
+        return NotImplemented
+    if plain := [tensor for tensor in tensors if not isinstance(tensor, Sharded)]:
+        op(plain, found_inf, inv_scale)
+    _scale(aten._foreach_mul_.Tensor, ours, inv_scale.reshape(()))
+    norms = _norms(op, ours)
+    if norms is NotImplemented:
+        norms = [torch.linalg.vector_norm(tensor.float()) for tensor in ours]
+    found_inf.masked_fill_(~torch.stack(norms).isfinite().all(), 1)
+    return None
+
+
+def _zero(op: Any, tensors: Any) -> Any:
+    pieces = _settled([tensors] if isinstance(tensors, Tensor) else tensors)
+    if pieces is None:
+        return NotImplemented
+    for piece in pieces:
+        piece.zeroed()
+    return tensors if isinstance(tensors, Tensor) else None
+
+
+def _elementwise(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """An in-place operation, with each operand cut to this rank's piece."""
+    if not isinstance(target, Sharded) or not target.is_whole:
+        return NotImplemented
+    piece, place = target.piece, target.piece.place
+    if op is aten.add_.Tensor and piece.runtime.gradients.caught_stray(piece, args[0]):
+        return target
+    _settled([target])
+
+    def cut(operand: Tensor) -> Tensor:
+        if isinstance(operand, Sharded) and operand.is_whole and operand.piece.place == place:
+            _settled([operand])
+            return operand.piece.values()
+        if isinstance(operand, Sharded):
+            operand = _on_copies(aten.clone.default, (operand,), {})
+        return operand if operand.ndim == 0 else place.flattened(operand)[place.mine]
+
+    operands = _torch.tree_leaves((args, kwargs))
+    if any(isinstance(t, Tensor) and t.layout != torch.strided for t in operands):
+        return NotImplemented
+    local_args, local_kwargs = _torch.tree_map_only(Tensor, cut, (args, kwargs))
+    op(piece.values(), *local_args, **local_kwargs)
+    name, numbers = op.overloadpacket.__name__, [x for x in operands if not isinstance(x, Tensor)]
+    piece.edited(f"{name}{numbers}", (name, args, kwargs) if len(numbers) == len(operands) else None)
+    return target
+
+
+def _foreach(op: Any, targets: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    """An in-place `_foreach_` operation, tensor by tensor."""
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    if _settled(targets) is None or name not in _FOREACH:
+        return NotImplemented
+    for i, target in enumerate(targets):
+        getattr(target, name)(*(arg[i] if isinstance(arg, list | tuple) else arg for arg in args), **kwargs)
+    return None
+
+
+_FOREACH = {"add_", "sub_", "mul_", "div_", "neg_", "copy_", "lerp_", "clamp_min_", "clamp_max_"}
+_SPECIAL: dict[Any, Callable] = {
+    aten._foreach_norm.Scalar: _norms,
+    aten.linalg_vector_norm.default: _norm,
+    aten._foreach_mul_.Tensor: _scale,
+    aten.mul_.Tensor: _scale,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+    aten.zero_.default: _zero,
+    aten._foreach_zero_.default: _zero,
+    aten.copy_.default: _elementwise,
+    aten.fill_.Scalar: _elementwise,
+    aten.masked_fill_.Scalar: _elementwise,
+}
+
+
+@functools.cache
+def _on_pieces(op: Any) -> Callable:
+    """A way to run `op` without gathering. It returns NotImplemented for arguments that it cannot serve."""
+    in_place = [position for position, _ in _torch.written_arguments(op)] == [0]
+    if op in _SPECIAL:
+        return _SPECIAL[op]
+    if op.is_view:
+        return _view
+    if in_place and torch.Tag.pointwise in op.tags:
+        return _elementwise
+    if in_place and op.overloadpacket.__name__.startswith("_foreach_"):
+        return _foreach
+    return lambda *args, **kwargs: NotImplemented

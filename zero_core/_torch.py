@@ -1,0 +1,184 @@
+"""Every private torch API and undocumented behaviour that the core relies on. tests/test_torch_api.py checks each."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim import optimizer as _optimizer
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
+
+tree_map_only = _pytree.tree_map_only
+tree_leaves = _pytree.tree_leaves
+make_wrapper = Tensor._make_wrapper_subclass
+no_torch_function = torch._C._disabled_torch_function_impl
+foreach_add_ = torch._foreach_add_
+unguarded = torch._C.DisableTorchFunctionSubclass
+NormLayer = nn.modules.batchnorm._NormBase
+
+# Autograd
+
+backward_id = torch._C._current_graph_task_id  # -1 outside backward
+running_node = torch._C._current_autograd_node
+push_saved_hooks = torch._C._autograd._push_saved_tensors_default_hooks
+pop_saved_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
+saved_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Runs when the current backward ends without an error. A reentrant segment counts as a backward of its own."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def active_saved_hooks() -> tuple[Callable, Callable] | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+
+
+def accumulator(param: Tensor) -> Any:
+    """The node that adds into `param.grad`. It stays the same while it is held, also if the parameter is frozen."""
+    with unguarded(), torch.inference_mode(False), torch.enable_grad():
+        wanted = param.requires_grad
+        param.requires_grad_(True)
+        node = torch.autograd.graph.get_gradient_edge(param).node
+        param.requires_grad_(wanted)
+    return node
+
+
+def version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class internal:
+    """For the engine's own tensor work, wherever it interrupts the user's.
+
+    No autograd, no inference tensors, no gathering on touch, and unseen by modes such as selective checkpointing.
+    Never run the user's code inside it.
+    """
+
+    def __enter__(self) -> None:
+        self.contexts: list[Any] = [torch._C.DisableTorchFunction(), torch.no_grad()]
+        if torch.is_inference_mode_enabled():
+            self.contexts.insert(0, torch.inference_mode(False))
+        if torch._C._len_torch_dispatch_stack():
+            self.contexts.append(_python_dispatch._disable_current_modes())
+        for context in self.contexts:
+            context.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for context in reversed(self.contexts):
+            context.__exit__(*error)
+
+
+# Tensors
+
+
+def own_storage(flat: Tensor, offset: int, numel: int) -> torch.UntypedStorage:
+    """Part of `flat`'s memory as a storage of its own.
+
+    Savers then see separate tensors, not one shared block, and a weak reference to it tells whether an alias is left.
+    """
+    size = flat.element_size()
+    return flat.untyped_storage()[offset * size : (offset + numel) * size]
+
+
+def storage_id(tensor: Tensor) -> int:
+    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """A subclass that holds no memory of its own (DTensor, torchao)."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def renew(param: nn.Parameter, data: Tensor) -> None:
+    """Same object, new tensor inside: the only way off the meta device, and back from an explicit `grad_dtype`."""
+    fresh = Tensor._make_subclass(type(param), data, param.requires_grad)
+    fresh.__dict__.update(param.__dict__)
+    torch.utils.swap_tensors(param, fresh)
+
+
+def has_hooks(param: Tensor) -> bool:
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
+
+
+def allow_foreach(cls: type) -> None:
+    """Stock clipping then hands over all gradients in one call."""
+    _foreach_utils._foreach_supported_types.append(cls)  # type: ignore[arg-type]
+
+
+@functools.cache
+def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
+    """Position and name of each argument that an operator writes to."""
+    collective = op.namespace == "c10d"  # their schemas do not say
+    arguments = enumerate(op._schema.arguments)
+    return tuple((i, a.name) for i, a in arguments if collective or (a.alias_info and a.alias_info.is_write))
+
+
+def wait_for(results: Any) -> None:
+    """Waits for the work among a c10d operator's results."""
+    for result in tree_leaves(results):
+        if isinstance(result, torch.ScriptObject):
+            torch.distributed.Work.unbox(result).wait()
+
+
+# Modules
+
+
+def own_tensors(module: nn.Module) -> Iterable[Tensor]:
+    return [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
+
+
+def map_buffers(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Replaces each buffer; tied ones stay tied."""
+    converted = {buffer: convert(buffer) for buffer in model.buffers()}
+    for module in model.modules():
+        module._buffers.update({k: converted[b] for k, b in module._buffers.items() if b is not None and b in converted})
+
+
+def never_compiled(function: Callable) -> Callable:
+    """A graph break. Under `fullgraph=True` the error gives the reason."""
+    reason = "plain-zero gathers stage-3 weights here. Compile block by block, or without fullgraph=True."
+    return torch.compiler.disable(function, reason=reason)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+# Optimizers
+
+
+def bare_step(optimizer: Optimizer) -> Callable:
+    """The optimizer's update without its step hooks or an LR scheduler's wrapper."""
+    patched = vars(optimizer).get("step")
+    if patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"):
+        return patched
+    step: Any = type(optimizer).step
+    return functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)
+
+
+def replace_step(optimizer: Optimizer, step: Callable) -> contextlib.ExitStack:
+    """Makes `step(optimizer, ...)` the update, for hooks and for schedulers made before or after. Returns the undo."""
+
+    def tracked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._opt_called = True
+        return step(*args, **kwargs)
+
+    hooked = hasattr(optimizer, "_optimizer_step_pre_hooks")  # wrappers often skip Optimizer.__init__
+    function: Any = Optimizer.profile_hook_step(tracked) if hooked else tracked
+    function._wrapped_by_lr_sched = True
+    # GradScaler must unscale and skip by itself: an optimizer that does so inside would see only its own slices.
+    values = {"step": function.__get__(optimizer), "_step_supports_amp_scaling": False}
+    undo, attributes = contextlib.ExitStack(), vars(optimizer)
+    undo.callback(attributes.update, {name: attributes[name] for name in values if name in attributes})
+    for name in values:
+        undo.callback(attributes.pop, name, None)
+    attributes.update(values)
+    return undo
+
+
+before_any_step = _optimizer.register_optimizer_step_pre_hook
+after_any_step = _optimizer.register_optimizer_step_post_hook

@@ -1,0 +1,163 @@
+"""The two ways to update: the fused Adam kernel, or the optimizer's own code on parameters that are lent to it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import zero_kernels
+
+from ._buckets import Bucket
+from ._layout import length
+from ._optimizer_kinds import Sharding
+from ._optimizer_state import OptimizerState, place_step
+from ._pieces import Piece
+from ._sharded import Sharded
+from ._slots import Slot
+
+
+class Item(NamedTuple):
+    slot: Slot
+    group: dict[str, Any]
+    grad: Piece | None
+
+
+Work = dict[Bucket, list[Item]]
+
+
+def can_fuse(state: OptimizerState) -> bool:
+    def plain(group: dict) -> bool:
+        on_host = all(not isinstance(x, Tensor) or x.is_cpu for x in (group["lr"], *group["betas"]))
+        return on_host and not any(group.get(name) for name in ("amsgrad", "capturable", "differentiable"))
+
+    optimizer = state.optimizer
+    is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and state.sharding is Sharding.ELEMENTWISE
+    return is_adam and all(plain(group) for group in optimizer.param_groups)
+
+
+def fused_adam(state: OptimizerState, work: Work) -> Iterator[Bucket]:
+    """Yields each bucket once its update is launched, so that its gather can overlap with the next update."""
+    states, settings = {}, {}
+    for slot, _, _ in (item for items in work.values() for item in items):
+        states[slot] = entry = state.optimizer.state[slot.param]
+        if not entry:
+            entry["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            for name in ("exp_avg", "exp_avg_sq"):
+                entry[name] = state.wrap(slot, torch.zeros_like(slot.master))
+        if not (isinstance(entry["step"], Tensor) and entry["step"].is_cpu):
+            entry["step"] = torch.tensor(float(entry["step"]), dtype=torch.float32, device="cpu")
+    counters = [entry["step"] for entry in states.values()]
+    torch._foreach_add_(counters, 1)
+    steps = iter(torch.stack(counters).tolist())
+    for bucket, items in work.items():
+        segments = []
+        for (slot, group, grad), step in zip(items, steps):
+            assert grad is not None
+            if (key := (id(group), step)) not in settings:
+                numbers = map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"]))
+                settings[key] = zero_kernels.AdamSettings(
+                    *numbers, group["decoupled_weight_decay"], group["maximize"], step  # type: ignore[arg-type,call-arg]
+                )
+            moments = states[slot]["exp_avg"].piece.local, states[slot]["exp_avg_sq"].piece.local
+            segments.append(
+                zero_kernels.AdamSegment(slot.master, slot.weight, grad.raw(), grad.factor, *moments, settings[key])
+            )
+        zero_kernels.adam_(segments)
+        yield bucket
+
+
+class Loan:
+    """For one step the user's parameters hold the masters, and their gradients and state are plain tensors.
+
+    An element-wise optimizer gets this rank's pieces; the others get whole tensors. To lend the parameters themselves
+    keeps `param_groups`, the state's keys, and whatever else an optimizer has noted about them.
+    """
+
+    def __init__(self, state: OptimizerState, work: Work) -> None:
+        self.state, self.work, self.wire = state, work, state.runtime.wire
+        self._held: dict[Slot, tuple[type, Tensor | None, bool, dict]] = {}
+        for items in work.values():
+            masters = self._spread(items, lambda item: item.slot.exact_piece())
+            grads = self._spread([item for item in items if item.grad], lambda item: item.grad.values())  # type: ignore[union-attr]
+            for slot, group, _ in items:
+                self._lend(slot, group, masters.get(slot), grads.get(slot))
+
+    def _spread(self, items: list[Item], piece_of: Callable[[Item], Tensor]) -> dict[Slot, Tensor]:
+        """The tensors that this rank's optimizer is to see."""
+        if self.state.sharding is Sharding.ELEMENTWISE or not items:
+            return {item.slot: piece_of(item) for item in items}
+        pieces = {item.slot: piece_of(item) for item in items}
+        by_rank = self._by_rank(list(pieces))
+        mine, empty = by_rank[self.wire.rank], pieces[items[0].slot][:0]
+        sizes = [[length(slot.place.piece(rank)) for slot in mine] for rank in range(self.wire.world)]
+        outgoing = [torch.cat([empty, *(pieces[slot] for slot in slots)]) for slots in by_rank]
+        parts = [chunk.split(s) for chunk, s in zip(self.wire.all_to_all(outgoing, [sum(s) for s in sizes]), sizes)]
+        return {slot: slot.place.shaped(torch.cat([part[i] for part in parts])) for i, slot in enumerate(mine)}
+
+    def _by_rank(self, slots: list[Slot]) -> list[list[Slot]]:
+        everywhere = self.state.sharding is Sharding.REPLICATED
+        return [[s for s in slots if everywhere or self.state.owner(s.param) == r] for r in range(self.wire.world)]
+
+    def _lend(self, slot: Slot, group: dict, master: Tensor | None, grad: Tensor | None) -> None:
+        param, state = slot.param, self.state.optimizer.state.get(slot.param, {})
+        wrappers = {name: value for name, value in state.items() if isinstance(value, Sharded)}
+        self._held[slot] = (type(param), param.grad, grad is not None, wrappers)
+        param.grad = None
+        if master is not None:
+            param.__class__ = slot.cls
+            param.data = master
+            param.grad = None if grad is None else grad.to(master.dtype)
+            state.update({name: wrapper.piece.values() for name, wrapper in wrappers.items()})
+            place_step(state, group, master.device)
+
+    def end(self) -> dict[Slot, tuple[Tensor, Tensor | None]]:
+        """Gives the parameters their own data back, without communication. Returns what the optimizer left in them."""
+        results = {}
+        for slot, (cls, grad, was_lent, wrappers) in self._held.items():
+            param, dtype = slot.param, slot.param.dtype
+            results[slot] = (param.data, param.grad)
+            zeroed = was_lent and param.grad is None and self.state.sharding is not Sharding.TENSORWISE
+            param.grad = None
+            assert slot.data is not None
+            param.data = slot.data
+            param.__class__ = cls
+            param.grad = None if zeroed else grad
+            if dtype != param.dtype:
+                slot.watch()
+            state = self.state.optimizer.state.get(param, {})
+            for name, value in state.items() if self.state.sharding is Sharding.ELEMENTWISE else ():
+                if name in wrappers and value is wrappers[name].piece.local:
+                    state[name] = wrappers[name]
+                elif isinstance(value, Tensor) and value.shape == slot.master.shape and name != "step":
+                    state[name] = self.state.wrap(slot, value)
+        self._held = {}
+        return results
+
+    def collect(self) -> Iterator[Bucket]:
+        """Ends the loan and takes in the new values. Yields each bucket once its shard is current."""
+        results, sharding = self.end(), self.state.sharding
+        for bucket, items in self.work.items():
+            if sharding is Sharding.TENSORWISE:
+                self._collect_from_owners([item.slot for item in items], results)
+            for slot, _, piece in items:
+                value, grad = results.pop(slot)
+                if sharding is Sharding.REPLICATED:
+                    slot.master.copy_(slot.place.flattened(value)[slot.place.mine])
+                    if piece and grad is not None:  # it may have zeroed them
+                        piece.values().copy_(slot.place.flattened(grad)[slot.place.mine])
+                        piece.norm = None
+                elif sharding is Sharding.ELEMENTWISE and not value.is_set_to(slot.master):
+                    slot.master.copy_(value)
+                if slot.weight is not slot.master:
+                    slot.weight.copy_(slot.master)
+            yield bucket
+
+    def _collect_from_owners(self, slots: list[Slot], results: dict[Slot, tuple[Tensor, Any]]) -> None:
+        by_rank, empty = self._by_rank(slots), slots[0].master[:0]
+        wholes = [(slot, slot.place.flattened(results[slot][0])) for slot in by_rank[self.wire.rank]]
+        outgoing = [torch.cat([empty, *(w[s.place.piece(r)] for s, w in wholes)]) for r in range(self.wire.world)]
+        sizes = [[slot.master.numel() for slot in owned] for owned in by_rank]
+        for owned, chunk, size in zip(by_rank, self.wire.all_to_all(outgoing, [sum(s) for s in sizes]), sizes):
+            for slot, piece in zip(owned, chunk.split(size)):
+                slot.master.copy_(piece)

@@ -1,0 +1,225 @@
+"""`shard`, and the engine that it returns."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import _memory, _optimizer, _torch
+from ._coordinator import Phase
+from ._errors import ZeroError, announce
+from ._model import ShardedModel, note_registration
+from ._optimizer_kinds import sharding_of
+from ._runtime import runtime_for
+from ._slots import SLOTS
+from .config import ZeroConfig
+
+
+def shard(
+    model: nn.Module,
+    *optimizers: Optimizer,
+    config: ZeroConfig | None = None,
+    init: Callable[[nn.Module], Any] | None = None,
+    **settings: Any,
+) -> "Engine":
+    """Shards `model` and its `optimizers` in place. Every rank calls it; all start from rank 0's values.
+
+    `settings` are fields of `ZeroConfig` and override `config`. `init` gives values to a model on the meta device;
+    by default its modules' own initialisers do.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"shard() takes the model first, then its optimizers; got {type(model).__name__}.")
+    if not isinstance(config, ZeroConfig | None):
+        raise TypeError(f"`config` must be a ZeroConfig, not {type(config).__name__}.")
+    if any(isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) for module in model.modules()):
+        raise ZeroError("plain-zero averages the gradients itself. Shard the model without its data-parallel wrapper.")
+    config = (config or ZeroConfig()).replace(**settings)
+    device = _target_device(model, config)
+    runtime = runtime_for(config.process_group, device or next(model.parameters(), torch.empty(0)).device)
+    runtime.wire.set_timeout(config.timeout)
+    for optimizer in optimizers:  # refuse before anything changes
+        sharding_of(optimizer, runtime.wire.world)
+
+    owner = ShardedModel(model, config, runtime, device)
+    _GlobalHooks.hold(owner)
+    owner.attach(_predecessors(owner), init)
+    engine = Engine(owner)
+    converted = [_optimizer.convert(optimizer, owner) for optimizer in optimizers]
+    _announce(owner, converted)
+    return engine
+
+
+class Engine:
+    """A handle on a sharded model. Training needs none of it: `loss.backward()` and `optimizer.step()` do the work."""
+
+    def __init__(self, owner: ShardedModel) -> None:
+        self._owner = owner
+
+    @property
+    def model(self) -> nn.Module:
+        return self._owner.model
+
+    @property
+    def config(self) -> ZeroConfig:
+        return self._owner.config
+
+    @property
+    def attached(self) -> bool:
+        """False after `detach()`, or once a later `shard()` has taken the model over."""
+        return bool(self._owner.id)
+
+    @property
+    def _attached(self) -> ShardedModel:
+        if not self.attached:
+            raise ZeroError("This engine was detached, or its model was sharded again. Use the engine of the last shard().")
+        return self._owner
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        """Converts an optimizer in place. Every rank calls it."""
+        known = id(optimizer) in _optimizer.CONVERTED
+        converted = _optimizer.convert(optimizer, self._attached)
+        if not known and self._owner.runtime.wire.rank == 0:
+            announce(converted.describe())
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """The same as `loss.backward()`."""
+        loss.backward(*args, **kwargs)
+
+    def step(self, *args: Any, **kwargs: Any) -> None:
+        raise ZeroError("The engine does not step or count steps. Call optimizer.step() and optimizer.zero_grad().")
+
+    def barrier(self) -> None:
+        """Waits for all ranks while serving those that still need this one. Call it before collectives of your own."""
+        self._owner.runtime.coordinator.meet("barrier()")
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Marks backwards that are not the step's last. Only with `hold_in_no_sync` do gradients stay local in it."""
+        previous, self._owner.no_sync = self._owner.no_sync, True
+        try:
+            yield
+        finally:
+            self._owner.no_sync = previous
+
+    @contextlib.contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Keeps all stage-3 weights gathered, which is faster for many reads or for generation. Writes last."""
+        owner, key = self._attached, object()
+        if not owner.units:
+            yield
+            return
+        try:
+            owner.runtime.window.enter(key, list(owner.units.values()))
+            yield
+        finally:
+            owner.runtime.window.exit(key, Phase.SCOPE_END)
+
+    def full_state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
+        """The model's state as plain CPU copies, at master precision. With `rank0_only` other ranks get `{}`."""
+        keep = not rank0_only or self._owner.runtime.wire.rank == 0
+        state, copies = self.model.state_dict(keep_vars=True), {}
+        with _torch.internal():
+            for name, value in state.items():
+                if isinstance(value, Tensor):
+                    if value not in copies:  # tied weights stay tied
+                        slot = SLOTS.get(id(value))
+                        whole = slot.exact() if slot else value.detach()
+                        dtype = torch.promote_types(whole.dtype, slot.stored) if slot and slot.bucket else None
+                        copies[value] = whole.to("cpu", dtype, copy=True) if keep else None
+                    state[name] = copies[value]
+        return state if keep else {}
+
+    def memory(self) -> _memory.Memory:
+        """This rank's bytes, by kind and device."""
+        return _memory.measure(self._attached)
+
+    def detach(self, device: torch.device | str | None = None, *, optimizer_state: bool = True) -> None:
+        """Makes the model and its optimizers plain again, whole on every rank and on `device`. Every rank calls it.
+
+        With `optimizer_state=False` that state stays sharded until it is read or the optimizer steps.
+        """
+        if self.attached:
+            runtime = self._owner.runtime
+            runtime.gradients.settle([self._owner])
+            runtime.coordinator.meet("detach()")
+            self._owner.close(set(), optimizer_state, None if device is None else torch.device(device))
+            _GlobalHooks.drop()
+
+
+def _target_device(model: nn.Module, config: ZeroConfig) -> torch.device | None:
+    """Where the model is to go; None if it is to stay."""
+    devices = {param.device for param in model.parameters()}
+    if config.device is not None:
+        device = torch.device(config.device)
+    elif real := [device for device in devices if device.type not in ("cpu", "meta")]:
+        return real[0] if torch.device("meta") in devices else None
+    elif dist.is_initialized() and "cpu" not in dist.get_backend_config(config.process_group):
+        device = torch.device("cuda")
+    elif torch.device("meta") in devices:
+        gloo = dist.is_initialized() and "nccl" not in dist.get_backend_config(config.process_group)
+        device = torch.device("cuda" if torch.cuda.is_available() and not gloo else "cpu")
+    else:
+        return None
+    if device.type == "cuda" and device.index is None:
+        if not dist.is_initialized() and "LOCAL_RANK" in os.environ:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        device = torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+def _predecessors(new: ShardedModel) -> list[ShardedModel]:
+    """The engines that `new` replaces. One whose model has other parameters too stays, and keeps the shared ones."""
+    params, found = set(new.model.parameters()), []
+    slots = [slot for param in new.model.parameters() if (slot := SLOTS.get(id(param))) and not slot.loose]
+    for old in dict.fromkeys(slot.owner for slot in slots):
+        if not params.issuperset(old.model.parameters()):
+            if (old.runtime, old.config.stage, old.config.param_dtype) != (
+                new.runtime, new.config.stage, new.config.param_dtype,
+            ):  # fmt: skip
+                name = next(slot.name for slot in slots if slot.owner is old)
+                raise ZeroError(
+                    f"{name} also belongs to another sharded model, which has another stage, param_dtype or process "
+                    "group. Use the same settings for both, or call detach() on the other engine first."
+                )
+        elif old.runtime is new.runtime:
+            found.append(old)
+        else:
+            Engine(old).detach()
+    return found
+
+
+def _announce(owner: ShardedModel, optimizers: list[_optimizer.ShardedOptimizer]) -> None:
+    wire, config = owner.runtime.wire, owner.config
+    if wire.rank == 0:
+        dtype = f", {str(config.param_dtype).removeprefix('torch.')} weights" if config.param_dtype else ""
+        parts = [f"stage {config.stage} on {wire.world} rank{'s' * (wire.world > 1)}{dtype}"]
+        announce("; ".join(parts + [optimizer.describe() for optimizer in optimizers]))
+
+
+class _GlobalHooks:
+    """Process-wide hooks that tell of new parameters and unknown optimizers, set only while a model is sharded."""
+
+    undo = contextlib.ExitStack()
+    users: weakref.WeakSet[ShardedModel] | None = None
+
+    @classmethod
+    def hold(cls, owner: ShardedModel) -> None:
+        if cls.users is None:
+            cls.users = weakref.WeakSet()
+            cls.undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(note_registration))
+            cls.undo.enter_context(nn.modules.module.register_module_module_registration_hook(note_registration))
+            cls.undo.enter_context(_torch.before_any_step(_optimizer.before_any_step))
+            cls.undo.enter_context(_torch.after_any_step(_optimizer.after_any_step))
+        cls.users.add(owner)
+
+    @classmethod
+    def drop(cls) -> None:
+        if cls.users is not None and not any(owner.id for owner in cls.users):
+            cls.undo.close()
+            cls.users = None
