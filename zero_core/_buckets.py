@@ -1,13 +1,16 @@
 """A flat buffer of parameters that are gathered and reduced together."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ._collectives import Pending
+from ._coordinator import Phase
 from ._layout import lay_out
-from ._slots import Slot
+from ._slots import Slot, reconciled
 
 if TYPE_CHECKING:
     from ._runtime import Runtime
@@ -36,13 +39,15 @@ class Bucket:
         self.wanted = False  # whether this rank, not another, asked for the next gather
         self.pending: Pending | None = None
 
-        wire, values = runtime.wire, [slot.exact() for slot in slots]
-        places = lay_out(values, wire.rank, wire.world)
+        wire, values = runtime.wire, dict(exact_values(slots))
+        places = lay_out([values[slot] for slot in slots], wire.rank, wire.world)
         self.numel = places[0].shard_numel * wire.world
         self.own = slice(wire.rank * places[0].shard_numel, (wire.rank + 1) * places[0].shard_numel)
         exact = torch.zeros(self.numel, dtype=kind.master_dtype, device=self.device)
-        for place in places:
-            place.in_bucket(exact).copy_(values.pop(0))
+        for slot, place in zip(slots, places):
+            value = values.pop(slot)
+            if wire.rank == 0 or wire.simulated:
+                place.in_bucket(exact).copy_(value)
         wire.broadcast_(exact)
 
         self.master: Tensor | None = None
@@ -113,3 +118,24 @@ class Bucket:
 
     def reduce(self, wide: bool) -> None:
         self.runtime.gradients.launch(self, wide)
+
+    def gather_exact(self) -> Tensor:
+        self.write_back()
+        shard = self.shard if self.master is None else reconciled(self.master, self.shard)
+        flat = torch.empty(self.numel, dtype=shard.dtype, device=self.device)
+        flat[self.own] = shard
+        return self.runtime.wire.all_gather_(flat).wait()
+
+
+def exact_values(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:
+    """Whole values at master precision, bucket by bucket. One rank alone may ask; a value may alias its parameter."""
+    by_bucket: dict[Bucket | None, list[Slot]] = defaultdict(list)
+    for slot in slots:
+        by_bucket[slot.bucket].append(slot)
+    while by_bucket:  # lets go of each bucket, in case the caller is emptying it
+        members = by_bucket.pop(bucket := next(iter(by_bucket)))
+        flat = None
+        if bucket is not None and (bucket.unit is not None or bucket.master is not None):
+            flat = bucket.runtime.coordinator.call(Phase.READ, bucket, "gather_exact")
+        for slot in members:
+            yield slot, slot.place.in_bucket(flat) if flat is not None and slot.at_home() else slot.param.data

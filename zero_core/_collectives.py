@@ -1,7 +1,9 @@
 """The collectives, each in the form that is fastest on its backend. Every rank must call them in the same order."""
 
+import contextlib
+import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -57,13 +59,15 @@ class Wire:
             return self.parent
         if purpose not in self._groups:
             backends = dict(pair.split(":") for pair in dist.get_backend_config(self.parent).split(","))
-            self._groups[purpose] = dist.new_group(
-                dist.get_process_group_ranks(self.parent),
-                self.timeout,
-                "gloo" if purpose in ("messages", "cpu") else backends.get(purpose, "nccl"),
-                use_local_synchronization=self.world < dist.get_world_size(),
-                group_desc=f"plain_zero_{purpose}",
-            )
+            backend = "gloo" if purpose in ("messages", "cpu") else backends.get(purpose, "nccl")
+            with _polite_threads() if backend == "gloo" else contextlib.nullcontext():
+                self._groups[purpose] = dist.new_group(
+                    dist.get_process_group_ranks(self.parent),
+                    self.timeout,
+                    backend,
+                    use_local_synchronization=self.world < dist.get_world_size(),
+                    group_desc=f"plain_zero_{purpose}",
+                )
         return self._groups[purpose]
 
     def _for(self, tensor: Tensor) -> tuple[dist.ProcessGroup, bool]:
@@ -85,10 +89,10 @@ class Wire:
 
     def _exchange_bytes(self, body: bytes, size: int) -> list[memoryview]:
         received = bytearray(size * self.world)
-        frames = torch.frombuffer(received, dtype=torch.uint8).view(self.world, size).unbind()
-        sent = torch.frombuffer(bytearray(body.ljust(size)), dtype=torch.uint8)
-        try:
-            self._group("messages").allgather([list(frames)], [sent]).wait()
+        sent = bytearray(body.ljust(size) * self.world)
+        buffers = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (received, sent)]
+        try:  # one hop, where gloo's all-gather goes round a ring
+            self._group("messages").alltoall_base(*buffers, [], []).wait()  # type: ignore[call-overload]
         except RuntimeError as error:
             raise LostPeer(str(error)) from error
         return [memoryview(received)[rank * size : (rank + 1) * size] for rank in range(self.world)]
@@ -158,6 +162,21 @@ class Wire:
 
 class LostPeer(ZeroError):
     """A round of messages timed out, or a rank closed its connection."""
+
+
+@contextlib.contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads started in here never preempt another when they wake.
+
+    Gloo's socket thread spins while another thread holds a connection's lock. If it has preempted that very thread,
+    it spins for a whole time slice, which makes a round several times slower when ranks share cores.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):  # Linux only, and a sandbox may forbid it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -37,7 +37,8 @@ class Phase(IntEnum):
     BACKWARD_END = 8
     READ_GRAD = 9  # waits for ranks that run more backwards
     NORM = 10
-    MEET = 11  # every rank must ask for the same thing: step, barrier, save
+    EDIT_GRAD = 11  # waits for ranks that still read the unedited gradients
+    MEET = 12  # every rank must ask for the same thing: step, barrier, save
 
 
 _REPLAYABLE = (Phase.FORWARD, Phase.BACKWARD)

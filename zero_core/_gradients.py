@@ -48,7 +48,7 @@ def whole_gradient(grad: Tensor) -> Tensor:
     """A plain tensor whose mean over ranks is the gradient."""
     if not isinstance(grad, Sharded):
         return grad.detach()
-    whole = grad.piece.runtime.ledger.whole(grad.piece)
+    (whole,) = grad.piece.runtime.ledger.wholes([grad.piece])
     if grad.piece.unsent is not None:
         whole += grad.piece.unsent
     return whole.as_strided(grad.shape, grad.stride(), grad.storage_offset())
@@ -69,6 +69,7 @@ class Gradients:
         self._unsent: dict[Slot, Piece] = {}
         self._owed = False  # some rank has unsent gradients
         self._finishing = False
+        self._editing = False
 
     # During backward
 
@@ -230,6 +231,12 @@ class Gradients:
                 self._models.update(dict.fromkeys(models))
                 self._finish(everything=True)
 
+    def before_edit(self) -> None:
+        self.settle()
+        if not self._editing and not self._finishing:
+            self.runtime.coordinator.fence(Phase.EDIT_GRAD, "editing a gradient")
+            self._editing = True
+
     def _collect(self, models: Iterable["ShardedModel"]) -> bool:
         for model in models:
             model.refresh()
@@ -269,7 +276,7 @@ class Gradients:
         self._owed, others = any(unsent for _, unsent in reports), 0
         for theirs, _ in reports:
             others |= theirs & ~mask
-        self._arrived = {}
+        self._arrived, self._editing = {}, False
         while others:
             others ^= 1 << (key := others.bit_length() - 1)
             mine[key] = self._claim(self.runtime.coordinator.find(key), own=False)

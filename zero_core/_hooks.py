@@ -47,17 +47,19 @@ def install(owner: "ShardedModel") -> contextlib.ExitStack:
             add(module.register_forward_pre_hook(Hook(_match_norm_input))) if module.weight.is_cpu else None
     if config.stage == 3:
         _install_stage_3(owner, undo)
-    entries = model.children() if type(model).forward is nn.Module.forward else [model]
-    for module in entries:
-        add(module.register_forward_pre_hook(Hook(_before_model, owner), prepend=True, with_kwargs=True))
+    for module in (model, *model.children()):  # a training step may bypass the model's own forward
+        if any(True for _ in module.parameters()):
+            is_entry = module is model or type(model).forward is nn.Module.forward
+            add(module.register_forward_pre_hook(Hook(_before_model, owner, is_entry), prepend=True, with_kwargs=True))
     return undo
 
 
-def _before_model(owner: "ShardedModel", module: nn.Module, args: tuple, kwargs: dict) -> Any:
-    if not torch.compiler.is_compiling():
+def _before_model(owner: "ShardedModel", is_entry: bool, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    if not torch.compiler.is_compiling() and (is_entry or not owner.scanned):
         owner.scan()
+        owner.scanned = True
     dtype = owner.config.param_dtype
-    if dtype not in (torch.bfloat16, torch.float16):
+    if not is_entry or dtype not in (torch.bfloat16, torch.float16):
         return None
 
     def needs_cast(x: Any) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _hooks, _meta, _torch
+from ._buckets import exact_values
 from ._coordinator import Phase, describe
 from ._errors import ZeroError
 from ._gradients import whole_gradient
@@ -42,6 +43,7 @@ class ShardedModel:
         self.units: dict[nn.Module, Unit] = {}
         self.optimizers: weakref.WeakKeyDictionary[ShardedOptimizer, None] = weakref.WeakKeyDictionary()
         self.no_sync = False
+        self.scanned = False  # by a forward, since the last backward or step
         self.hooks = contextlib.ExitStack()
         self._searched = -1
         # Several buckets even for a small model, or nothing would overlap.
@@ -92,8 +94,6 @@ class ShardedModel:
             if field.name not in ("process_group", "device", "timeout")
         ]
         tensors = [*model.named_parameters(), *model.named_buffers()]
-        if lazy := [name for name, tensor in tensors if nn.parameter.is_lazy(tensor)]:
-            raise ZeroError(f"{lazy[0]} has no shape yet. Run one forward through the lazy modules before shard().")
         self._require_equal("settings", settings)
         self._require_equal("models", [f"{name} {list(t.shape)} {t.dtype}" for name, t in tensors])
         reports = self.runtime.wire.exchange(([name for name, t in tensors if t.is_meta], self.bucket_bytes))
@@ -149,6 +149,7 @@ class ShardedModel:
 
     def refresh(self, search: bool = False) -> None:
         """Gives new, unfrozen, resized or recast parameters a place. One rank alone may find that necessary."""
+        self.scanned = False
         if self.id and self.scan(search):
             self.runtime.coordinator.call(Phase.RELAYOUT, self, "_relayout")
 
@@ -194,9 +195,8 @@ class ShardedModel:
             optimizer.leave(self, plain_state, device)
         self.hooks.close()
         with _torch.internal():
-            for slot in self.slots:
-                if slot.param not in keep:
-                    self._restore(slot, device)
+            for slot, value in exact_values(slot for slot in self.slots if slot.param not in keep):
+                self._restore(slot, value, device)
             if device is not None:
                 _torch.map_buffers(self.model, lambda buffer: buffer.to(device))
         self.slots, self.units, self.uncast, self.id = [s for s in self.slots if s.param in keep], {}, set(), 0
@@ -204,14 +204,14 @@ class ShardedModel:
         self.runtime.coordinator.forget_plans()
         note_registration()  # another engine may share some of these parameters
 
-    def _restore(self, slot: Slot, device: torch.device | None) -> None:
+    def _restore(self, slot: Slot, value: Tensor, device: torch.device | None) -> None:
         param, bucket = slot.param, slot.bucket
         grad = None if param.grad is None else whole_gradient(param.grad)
         slot.node = param.grad = None
         del SLOTS[id(param)]
         if bucket is not None:
             dtype = slot.stored if param.dtype == bucket.dtype else param.dtype
-            slot.leave(slot.exact().to(device, dtype))
+            slot.leave(value.to(device, dtype))
             self.runtime.window.forget(bucket)
             if param.is_floating_point() and param.grad_dtype is None and not _torch.has_hooks(param):
                 with contextlib.suppress(RuntimeError):  # a graph still holds it; any gradient dtype is then accepted

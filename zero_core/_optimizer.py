@@ -207,8 +207,6 @@ class ShardedOptimizer:
 
 
 def convert(optimizer: Optimizer, model: ShardedModel) -> ShardedOptimizer:
-    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
-        raise TypeError(f"Expected an optimizer, got {type(optimizer).__name__}. Settings are keywords, as in stage=2.")
     model.runtime.gradients.settle()
     model.runtime.coordinator.meet(f"add_optimizer() of {type(optimizer).__name__}")
     converted = CONVERTED.get(id(optimizer)) or ShardedOptimizer(optimizer, model)

@@ -28,6 +28,8 @@ _KNOWN = {  # by package and exact class: a subclass may do anything
 def sharding_of(optimizer: Optimizer, world: int) -> Sharding | None:
     """None for a class that is neither known nor declared."""
     cls = type(optimizer)
+    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
+        raise TypeError(f"Expected an optimizer, got {cls.__name__}. Settings are keywords, as in stage=2.")
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise ZeroError("SparseAdam needs sparse gradients, which plain-zero cannot shard. Use Adam and sparse=False.")
     if isinstance(optimizer, torch.optim.LBFGS) and world > 1:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -79,30 +79,37 @@ class OptimizerState:
 
     @staticmethod
     def _like_master(slot: Slot, value: Tensor) -> Tensor:
-        narrow = value.dtype == slot.stored and value.dtype != torch.float32  # made before the master existed
+        narrow = value.dtype in (slot.stored, slot.weight.dtype)  # made from the parameter, not from its master
         return value.to(slot.master.device, slot.master.dtype if narrow else value.dtype)
 
     def make_whole(self, params: set[Tensor], device: torch.device | None) -> None:
         """For a plain optimizer over plain parameters. All ranks call it."""
-        for index, (group, param) in enumerate(self.members()):
-            if param in params and (state := self._whole(index, param)):
+        states = self._whole(params)
+        for group, param in self.members():
+            if state := states.pop(param, None):
                 slot = SLOTS.get(id(param))
                 dtype = slot.stored if slot and slot.bucket else param.dtype
                 self.optimizer.state[param] = _converted(state, device or param.device, dtype)
                 place_step(self.optimizer.state[param], group, device or param.device)
 
-    def _whole(self, index: int, param: Tensor) -> dict:
+    def _whole(self, params: Container[Tensor]) -> dict[Tensor, dict]:
+        """The state of `params`, with what was sharded gathered to the CPU. One rank alone may ask."""
         if self.sharding is Sharding.TENSORWISE:
-            return self.runtime.coordinator.call(Phase.READ, self, "_send", index)
-        state = self.optimizer.state.get(param, {})
-        return {name: value.cpu() if isinstance(value, Sharded) else value for name, value in state.items()}
+            indices = tuple(index for index, (_, param) in enumerate(self.members()) if param in params)
+            return self.runtime.coordinator.call(Phase.READ, self, "_send", indices)
+        states = {p: dict(self.optimizer.state.get(p, {})) for _, p in self.members() if p in params}
+        sharded = [(state, name) for state in states.values() for name in state if isinstance(state[name], Sharded)]
+        wholes = self.runtime.ledger.wholes([state[name].piece for state, name in sharded], "cpu")
+        for (state, name), whole in zip(sharded, wholes):
+            state[name] = whole.as_strided(state[name].shape, state[name].stride(), state[name].storage_offset())
+        return states
 
-    def _send(self, index: int) -> dict:
-        param = [param for _, param in self.members()][index]
-        source, state = self.owner(param), {}
-        if source == self.runtime.wire.rank:
-            state = _torch.tree_map_only(Tensor, Tensor.cpu, self.optimizer.state.get(param, {}))
-        return self.runtime.wire.send_to_all(state, source)
+    def _send(self, indices: tuple[int, ...]) -> dict[Tensor, dict]:
+        params, wire, states = [param for _, param in self.members()], self.runtime.wire, {}
+        for param in (params[index] for index in indices):
+            own = self.optimizer.state.get(param, {}) if self.owner(param) == wire.rank else {}
+            states[param] = wire.send_to_all(_torch.tree_map_only(Tensor, Tensor.cpu, own), self.owner(param))
+        return states
 
     # state_dict() and load_state_dict()
 
@@ -113,9 +120,8 @@ class OptimizerState:
             undo.enter_context(self.optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True))
 
     def _after_state_dict(self, optimizer: Optimizer, saved: dict) -> None:
-        for index, (_, param) in enumerate(self.members()):
-            if state := self._whole(index, param):
-                saved["state"][index] = state
+        states = self._whole({param for _, param in self.members()})
+        saved["state"] |= {i: states[param] for i, (_, param) in enumerate(self.members()) if states[param]}
 
     def _before_load(self, optimizer: Optimizer, saved: dict) -> dict:
         """Torch would put all the state on the device, and round it to the dtype of the 16-bit weights."""

@@ -87,18 +87,17 @@ class Ledger:
         piece.key = key
         self._pieces[key] = piece
 
-    def whole(self, piece: Piece) -> Tensor:
-        """A copy of the whole tensor. One rank alone may ask."""
-        if self.runtime.wire.world == 1:
-            return piece.place.shaped(piece.values().clone())
-        phase = Phase.READ if piece.grad_of is None else Phase.READ_GRAD
-        return self.runtime.coordinator.call(phase, self, "_gather", piece.key)
+    def wholes(self, pieces: Sequence[Piece], device: str | None = None) -> list[Tensor]:
+        """Copies of the whole tensors. One rank alone may ask."""
+        if self.runtime.wire.world == 1 or not pieces:
+            return [piece.place.shaped(piece.values().to(device, copy=True)) for piece in pieces]
+        phase = Phase.READ if pieces[0].grad_of is None else Phase.READ_GRAD
+        return self.runtime.coordinator.call(phase, self, "_gather", tuple(p.key or () for p in pieces), device or "")
 
-    def _gather(self, key: tuple) -> Tensor:
-        piece = self._pieces.get(key)
-        self.check([piece], lambda _: "a tensor that is being read")
-        assert piece is not None
-        return self.runtime.wire.gather_pieces(piece.values(), piece.place)
+    def _gather(self, keys: tuple, device: str) -> list[Tensor]:
+        pieces, wire = [self._pieces.get(key) for key in keys], self.runtime.wire
+        self.check(pieces, lambda _: "a tensor that is being read")
+        return [wire.gather_pieces(piece.values(), piece.place).to(device or None) for piece in pieces if piece]
 
     def measure(self, pieces: Sequence[Piece], order: float) -> None:
         """Sets each piece's `norm` to that of its whole tensor, in one collective. All ranks call it."""
@@ -114,7 +113,7 @@ class Ledger:
         wire = self.runtime.wire
         if wire.world == 1:
             return
-        stamps = [piece.stamp() if piece else (0, 0) for piece in pieces]
+        stamps = [piece.stamp() if piece else () for piece in pieces]
         if len(set(wire.exchange(hash(tuple(stamps))))) == 1:
             return
         # A rank that skipped backward had no gradients to clip. It catches up on what the others did to them.

@@ -1,6 +1,5 @@
 """Decides each parameter's dtype, device and bucket, and moves it there."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from . import _torch
-from ._buckets import Bucket, Kind
-from ._errors import ZeroError
+from ._admission import is_unusual, refuse_unusual
+from ._buckets import Bucket, Kind, exact_values
 from ._gradients import whole_gradient
 from ._layout import dense_stride, split_by_size
 from ._slots import Slot
@@ -29,7 +28,6 @@ def place(owner: "ShardedModel", slots: list[Slot], trainable: set[Slot], cast: 
     groups: dict[Kind | None, list[Slot]] = defaultdict(list)
     for slot, kind in _kinds(owner, slots, trainable, cast):
         groups[kind].append(slot)
-    _refuse_shared_memory([slot for kind, members in groups.items() if kind for slot in members], trainable)
 
     for slot in slots:
         slot.param.grad = None
@@ -37,8 +35,8 @@ def place(owner: "ShardedModel", slots: list[Slot], trainable: set[Slot], cast: 
             _move_quantised(slot, owner)
         elif slot.bucket is not None:
             runtime.window.forget(slot.bucket)
-    for slot in groups.pop(None, ()):
-        _leave_whole(slot, owner)
+    for slot, value in exact_values(groups.pop(None, ())):
+        _leave_whole(slot, value, owner)
     for kind, members in groups.items():
         assert kind is not None
         limit = owner.bucket_bytes if kind.unit is None else float("inf")
@@ -69,12 +67,9 @@ def _kinds(owner: "ShardedModel", slots: list[Slot], trainable: set[Slot], cast:
 
     for slot in slots:
         param, trains = slot.param, slot in trainable
-        if _torch.is_wrapper(param) or param.layout != torch.strided:
+        if is_unusual(param):
             if trains:
-                raise ZeroError(
-                    f"{slot.name} is a trainable {type(param).__name__} without plain memory, which plain-zero cannot "
-                    "shard. Freeze it, or train a plain nn.Parameter; do not combine with FSDP or tensor parallelism."
-                )
+                refuse_unusual(slot.name, param)
             continue
         if slot.departed() or slot.bucket is None:
             keeps_dtype = slot.bucket is not None and param.dtype != slot.bucket.dtype  # the user cast it
@@ -121,28 +116,13 @@ def _move_quantised(slot: Slot, owner: "ShardedModel") -> None:
         holder = attribute and getattr(holder, attribute, None)
 
 
-def _leave_whole(slot: Slot, owner: "ShardedModel") -> None:
+def _leave_whole(slot: Slot, value: Tensor, owner: "ShardedModel") -> None:
     if slot.param.is_meta:  # loose, and still to be made by its own model's shard()
         return
     device = slot.param.device if slot.loose or slot.departed() or owner.device is None else owner.device
-    value = slot.exact().to(device, slot.stored)
+    value = value.to(device, slot.stored)
     if value.stride() != dense_stride(value):
         value = value.contiguous()
     owner.runtime.wire.broadcast_(value)
     slot.leave(value)
     slot.watch()
-
-
-def _refuse_shared_memory(slots: list[Slot], trainable: set[Slot]) -> None:
-    """Two Parameter objects over the same memory would drift apart once each has its own place."""
-    spans = []
-    for slot in slots:
-        param = slot.param
-        if slot.bucket is None and param.numel() and param.stride() == dense_stride(param):
-            spans.append((param.data_ptr(), param.data_ptr() + param.nbytes, slot))
-    for (_, end, first), (start, _, second) in itertools.pairwise(sorted(spans, key=lambda span: span[:2])):
-        if start < end and trainable & {first, second}:
-            raise ZeroError(
-                f"{first.name} and {second.name} are separate Parameters over the same memory, which sharding would "
-                "untie. Tie them by using one Parameter in both places (b.weight = a.weight), or clone one."
-            )

@@ -74,13 +74,13 @@ class Sharded(Tensor):
 _torch.allow_foreach(Sharded)
 
 
-def _settled(tensors: Sequence[Any]) -> list[Piece] | None:
+def _settled(tensors: Sequence[Any], edit: bool = False) -> list[Piece] | None:
     """The tensors' pieces, with every contribution in; None unless all are whole sharded tensors."""
     if not tensors or not all(isinstance(t, Sharded) and t.is_whole for t in tensors):
         return None
     pieces = [tensor.piece for tensor in tensors]
     for runtime in dict.fromkeys(piece.runtime for piece in pieces if piece.grad_of is not None):
-        runtime.gradients.settle()
+        runtime.gradients.before_edit() if edit else runtime.gradients.settle()
     return pieces
 
 
@@ -94,18 +94,22 @@ def _on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
         if piece not in wholes:
             if piece.grad_of is not None:
                 piece.runtime.gradients.settle()
-            whole = piece.runtime.ledger.whole(piece)
+            (whole,) = piece.runtime.ledger.wholes([piece])
             wholes[piece] = whole if widens else whole.to(tensor.dtype)
         copy = wholes[piece].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         originals[id(copy)] = tensor
         return copy
 
+    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _torch.written_arguments(op)]
+    edited = dict.fromkeys(t.piece for t in _torch.tree_leaves(written) if isinstance(t, Sharded))
+    for piece in edited:
+        if piece.grad_of is not None:
+            piece.runtime.gradients.before_edit()
     plain_args, plain_kwargs = _torch.tree_map_only(Sharded, gather, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
     if op.namespace == "c10d":
         _torch.wait_for(result)
-    written = [args[i] if i < len(args) else kwargs.get(name) for i, name in _torch.written_arguments(op)]
-    for piece in dict.fromkeys(t.piece for t in _torch.tree_leaves(written) if isinstance(t, Sharded)):
+    for piece in edited:
         new, values = piece.place.flattened(wholes[piece])[piece.place.mine], piece.values()
         values.copy_(torch.where(values.to(new.dtype) == new, values, new))  # what was not written keeps its precision
         piece.edited(str(op), None)
@@ -150,7 +154,7 @@ def _scale(op: Any, tensors: Any, factor: Tensor) -> Any:
     """Only notes the factor: the update applies it in its own pass over the gradients."""
     listed = [tensors] if isinstance(tensors, Tensor) else tensors
     scalar = type(factor) is Tensor and factor.ndim == 0 and factor.dtype == torch.float32
-    pieces = _settled(listed) if scalar else None
+    pieces = _settled(listed, edit=True) if scalar else None
     if not pieces or any(piece.grad_of is None for piece in pieces):
         return (_elementwise if tensors is not listed else _foreach)(op, tensors, factor)
     factor = factor.clone()
@@ -196,7 +200,7 @@ def _elementwise(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     piece, place = target.piece, target.piece.place
     if op is aten.add_.Tensor and piece.runtime.gradients.caught_stray(piece, args[0]):
         return target
-    _settled([target])
+    _settled([target], edit=True)
 
     def cut(operand: Tensor) -> Tensor:
         if isinstance(operand, Sharded) and operand.is_whole and operand.piece.place == place:

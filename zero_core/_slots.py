@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from . import _torch
-from ._coordinator import Phase
 from ._layout import Place, dense_stride
 
 if TYPE_CHECKING:
@@ -107,23 +106,7 @@ class Slot:
         self.bind()
 
     def exact_piece(self) -> Tensor:
-        """The master, after taking in what the user wrote to the weight."""
-        if self.master is not self.weight:
-            weight = self.weight.to(self.master.device)
-            torch.where(self.master.to(weight.dtype) == weight, self.master, weight, out=self.master)
-        return self.master
-
-    def exact(self) -> Tensor:
-        """The whole value at master precision. One rank alone may ask; the result may alias the parameter."""
-        bucket = self.bucket
-        if bucket is None or not self.at_home() or (bucket.unit is None and bucket.master is None):
-            return self.param.data
-        return bucket.runtime.coordinator.call(Phase.READ, self, "_gather_exact")
-
-    def _gather_exact(self) -> Tensor:
-        assert self.bucket is not None
-        self.bucket.write_back()
-        return self.bucket.runtime.wire.gather_pieces(self.exact_piece().to(self.bucket.device), self.place)
+        return reconciled(self.master, self.weight)
 
     def set_master(self, whole: Tensor) -> None:
         """Keeps the full precision of a value that is about to be copied into the weight."""
@@ -138,6 +121,14 @@ class Slot:
         self.bucket = self.data = self.storage = None
         for name in ("weight", "master"):
             vars(self).pop(name, None)
+
+
+def reconciled(master: Tensor, weight: Tensor) -> Tensor:
+    """The master, except where the weight is not its rounding: there the user has written to the weight."""
+    if master is weight:
+        return master
+    weight = weight.to(master.device)
+    return torch.where(master.to(weight.dtype) == weight, master, weight)
 
 
 def _on_gradient(key: int, grads: tuple[Tensor | None]) -> tuple[None] | None:

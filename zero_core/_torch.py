@@ -140,7 +140,7 @@ def map_buffers(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
 
 def never_compiled(function: Callable) -> Callable:
     """A graph break. Under `fullgraph=True` the error gives the reason."""
-    reason = "plain-zero gathers stage-3 weights here. Compile block by block, or without fullgraph=True."
+    reason = "plain-zero gathers stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before shard()."
     return torch.compiler.disable(function, reason=reason)
 
 

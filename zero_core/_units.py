@@ -31,7 +31,7 @@ def find_units(model: nn.Module, config: ZeroConfig) -> Iterator[tuple[nn.Module
         seen.add(module)
         whole = is_chosen(module) or (
             module is not model
-            and type(module).forward is not nn.Module.forward
+            and (type(module).forward is not nn.Module.forward or "forward" in vars(module))
             and sizes[module] <= limit * (_BLOCK_BUCKETS if in_stack else 1)
             and not any(is_stack(inner) or is_chosen(inner) for inner in module.modules())
         )

@@ -78,7 +78,7 @@ class Loan:
         self.state, self.work, self.wire = state, work, state.runtime.wire
         self._held: dict[Slot, tuple[type, Tensor | None, bool, dict]] = {}
         for items in work.values():
-            masters = self._spread(items, lambda item: item.slot.exact_piece())
+            masters = self._spread(items, lambda item: item.slot.master.copy_(item.slot.exact_piece()))
             grads = self._spread([item for item in items if item.grad], lambda item: item.grad.values())  # type: ignore[union-attr]
             for slot, group, _ in items:
                 self._lend(slot, group, masters.get(slot), grads.get(slot))

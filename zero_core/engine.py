@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _memory, _optimizer, _torch
+from . import _admission, _memory, _optimizer, _torch
+from ._buckets import exact_values
 from ._coordinator import Phase
 from ._errors import ZeroError, announce
 from ._model import ShardedModel, note_registration
@@ -37,9 +38,8 @@ def shard(
         raise TypeError(f"shard() takes the model first, then its optimizers; got {type(model).__name__}.")
     if not isinstance(config, ZeroConfig | None):
         raise TypeError(f"`config` must be a ZeroConfig, not {type(config).__name__}.")
-    if any(isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) for module in model.modules()):
-        raise ZeroError("plain-zero averages the gradients itself. Shard the model without its data-parallel wrapper.")
     config = (config or ZeroConfig()).replace(**settings)
+    _admission.check(model, config)
     device = _target_device(model, config)
     runtime = runtime_for(config.process_group, device or next(model.parameters(), torch.empty(0)).device)
     runtime.wire.set_timeout(config.timeout)
@@ -123,16 +123,15 @@ class Engine:
     def full_state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
         """The model's state as plain CPU copies, at master precision. With `rank0_only` other ranks get `{}`."""
         keep = not rank0_only or self._owner.runtime.wire.rank == 0
-        state, copies = self.model.state_dict(keep_vars=True), {}
+        state = self.model.state_dict(keep_vars=True)
+        tensors = dict.fromkeys(value for value in state.values() if isinstance(value, Tensor))  # ties stay ties
         with _torch.internal():
-            for name, value in state.items():
+            for slot, value in exact_values(SLOTS[id(tensor)] for tensor in tensors if id(tensor) in SLOTS):
+                dtype = torch.promote_types(value.dtype, slot.stored) if slot.bucket else value.dtype
+                tensors[slot.param] = value.to("cpu", dtype, copy=True) if keep else None
+            for name, value in state.items() if keep else ():
                 if isinstance(value, Tensor):
-                    if value not in copies:  # tied weights stay tied
-                        slot = SLOTS.get(id(value))
-                        whole = slot.exact() if slot else value.detach()
-                        dtype = torch.promote_types(whole.dtype, slot.stored) if slot and slot.bucket else None
-                        copies[value] = whole.to("cpu", dtype, copy=True) if keep else None
-                    state[name] = copies[value]
+                    state[name] = value.detach().to("cpu", copy=True) if tensors[value] is None else tensors[value]
         return state if keep else {}
 
     def memory(self) -> _memory.Memory:

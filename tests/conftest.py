@@ -1,0 +1,40 @@
+"""`@pytest.mark.ranks(2, 3)` runs a test's body on every rank, once for each world size."""
+
+import inspect
+import os
+
+import pytest
+
+os.environ.setdefault("USE_HUB_KERNELS", "0")
+if os.environ.get("ZERO_TEST_DEVICE", "cpu") == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+
+import ranks
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*worlds, fresh=False): run the body on that many real ranks")
+
+
+@pytest.fixture(autouse=True)
+def world():
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    if mark := metafunc.definition.get_closest_marker("ranks"):
+        worlds = [world for world in mark.args if ranks.DEVICE == "cpu" or world <= 2]
+        metafunc.parametrize("world", worlds, ids=[f"{world}ranks" for world in worlds])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if mark := pyfuncitem.get_closest_marker("ranks"):
+        arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.function).parameters}
+        ranks.run(pyfuncitem.funcargs["world"], pyfuncitem.function, **mark.kwargs, **arguments)
+        return True
+    return None
+
+
+def pytest_sessionfinish():
+    ranks.close_all()

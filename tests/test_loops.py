@@ -1,0 +1,27 @@
+"""Every program in loops.py gives the unsharded result."""
+
+import inspect
+
+import pytest
+
+import loops
+from harness import compare
+
+NAMES = [
+    name
+    for name, function in inspect.getmembers(loops, inspect.isfunction)
+    if function.__module__ == "loops" and not name.startswith("_")
+]
+
+
+@pytest.mark.ranks(2, 3, 1)
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("name", NAMES)
+def test_loop(name, stage):
+    compare(getattr(loops, name), stage)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", NAMES)
+def test_loop_with_large_buckets_and_resident_tensors(name):
+    compare(getattr(loops, name), 3, bucket_mb=64, resident_fraction=0.2, hold_in_no_sync=True)
