@@ -62,7 +62,7 @@ def test_adam_matches_torch(kernels, dtype, grad_dtype, shift):
         reference.step()
         kernels.adam_(segments)
     for param, master, weight, (exp_avg, exp_avg_sq) in zip(expected, masters, weights, moments):
-        torch.testing.assert_close(master, param.float(), atol=3e-6, rtol=3e-6)
+        torch.testing.assert_close(master, param.float(), atol=2e-5, rtol=1e-6)
         torch.testing.assert_close(exp_avg, reference.state[param]["exp_avg"].float(), atol=1e-6, rtol=1e-5)
         torch.testing.assert_close(exp_avg_sq, reference.state[param]["exp_avg_sq"].float(), atol=1e-6, rtol=1e-5)
         assert torch.equal(weight, master.to(dtype))

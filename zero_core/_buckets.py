@@ -11,6 +11,7 @@ from ._collectives import Pending
 from ._coordinator import Phase
 from ._layout import lay_out
 from ._slots import Slot, reconciled
+from ._streams import Lane
 
 if TYPE_CHECKING:
     from ._runtime import Runtime
@@ -38,6 +39,7 @@ class Bucket:
         self.exposed = False  # whether users can have written to `flat`
         self.wanted = False  # whether this rank, not another, asked for the next gather
         self.pending: Pending | None = None
+        self.lane = Lane(self.device)  # on which `flat` was last gathered
 
         wire, values = runtime.wire, dict(exact_values(slots))
         places = lay_out([values[slot] for slot in slots], wire.rank, wire.world)
@@ -106,7 +108,7 @@ class Bucket:
             flat[self.own] = self.shard
         self.pending = self.runtime.wire.all_gather_(flat)
         if keep:
-            self.flat = flat
+            self.flat, self.lane = flat, self.lane if self.lane.is_current() else Lane(self.device)
         else:
             self.wait()
 

@@ -7,6 +7,7 @@ works without a hook. One object serves all models on a process group, since one
 import threading
 from collections import deque
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,7 @@ from ._errors import ZeroError, warn_once
 from ._pieces import Piece
 from ._sharded import Sharded
 from ._slots import SLOTS, WATCHED, Slot
+from ._streams import Lane
 
 if TYPE_CHECKING:
     from ._model import ShardedModel
@@ -70,6 +72,13 @@ class Gradients:
         self._owed = False  # some rank has unsent gradients
         self._finishing = False
         self._editing = False
+        self._lanes: dict[torch.device, Lane] = {}
+
+    def _on_lane(self, device: torch.device) -> AbstractContextManager:
+        """All work on one backward's gradients runs on one stream."""
+        if device not in self._lanes:
+            self._lanes[device] = Lane(device)
+        return self._lanes[device].entered()
 
     # During backward
 
@@ -93,10 +102,8 @@ class Gradients:
                     slot.param.grad = whole_gradient(slot.param.grad).to(grad)
                 return False
             piece = self._claim(slot)
-            if slot.owner.holds_gradients:
-                self._hold(slot, piece, grad)
-            else:
-                self._stage(slot, piece, grad)
+            with self._on_lane(grad.device):
+                (self._hold if slot.owner.holds_gradients else self._stage)(slot, piece, grad)
             return True
 
     def caught_stray(self, piece: Piece, grad: Tensor) -> bool:
@@ -178,6 +185,10 @@ class Gradients:
 
     def launch(self, bucket: Bucket, wide: bool) -> None:
         """Reduces what this rank has for the bucket, or zeros. All ranks call it."""
+        with self._on_lane(bucket.device):
+            self._launch(bucket, wide)
+
+    def _launch(self, bucket: Bucket, wide: bool) -> None:
         owner, dtype = bucket.slots[0].owner, _wire_dtype(bucket, wide)
         while len(self._flying) > 1 or (self._flying and self._flying[0][1].nbytes > owner.bucket_bytes):
             self._land()
@@ -218,7 +229,8 @@ class Gradients:
 
     def drain(self) -> None:
         while self._flying:
-            self._land()
+            with self._on_lane(self._flying[0][1].device):
+                self._land()
 
     # After backward
 
@@ -258,7 +270,8 @@ class Gradients:
                     if live(slot) is not piece or piece.unsent is None:
                         del self._unsent[slot]
                     elif everything or not slot.owner.holds_gradients:
-                        self._stage(slot, self._unsent.pop(slot), None)
+                        with self._on_lane(piece.device):
+                            self._stage(slot, self._unsent.pop(slot), None)
                 self._keep_budget(0)
                 last = everything or any(not model.no_sync for model in models)
                 if models or last or not self.runtime.window.in_forward:
@@ -276,7 +289,7 @@ class Gradients:
         self._owed, others = any(unsent for _, unsent in reports), 0
         for theirs, _ in reports:
             others |= theirs & ~mask
-        self._arrived, self._editing = {}, False
+        self._arrived, self._editing, self._lanes = {}, False, {}
         while others:
             others ^= 1 << (key := others.bit_length() - 1)
             mine[key] = self._claim(self.runtime.coordinator.find(key), own=False)

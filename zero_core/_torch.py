@@ -84,6 +84,11 @@ def own_storage(flat: Tensor, offset: int, numel: int) -> torch.UntypedStorage:
     return flat.untyped_storage()[offset * size : (offset + numel) * size]
 
 
+def raw_stream(device_index: int) -> int:
+    """The current stream's `cuda_stream`, far quicker than by `torch.cuda.current_stream()`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
 def storage_id(tensor: Tensor) -> int:
     return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
 
@@ -120,8 +125,8 @@ def written_arguments(op: Any) -> tuple[tuple[int, str], ...]:
 def wait_for(results: Any) -> None:
     """Waits for the work among a c10d operator's results."""
     for result in tree_leaves(results):
-        if isinstance(result, torch.ScriptObject):
-            torch.distributed.Work.unbox(result).wait()
+        if isinstance(result, torch.ScriptObject) and (work := torch.distributed.Work.unbox(result)) is not None:
+            work.wait()
 
 
 # Modules

@@ -131,20 +131,25 @@ class Window:
         in_backward = _torch.backward_id() != -1
         if in_backward:
             self.runtime.gradients.expect_end()
-        if self._open.get(unit):
-            self._open[unit] = self._open.pop(unit)
-            return
+        if not self._open.get(unit):
+            self._first_use(unit, in_backward)
+        self._open.pop(unit)
+        self._open[unit] = True
+        for bucket in unit.buckets:
+            assert bucket.flat is not None
+            bucket.lane.lend(bucket.flat)
+
+    def _first_use(self, unit: Unit, in_backward: bool) -> None:
         phase = Phase.BACKWARD if in_backward else Phase.FORWARD if self._scopes else Phase.TOUCH
         for idle in [other for other in self._open if other is not unit and not other.pins][:-1]:
             self._release(idle)
         self._sweep()
         self._fetch(unit, phase)
-        del self._open[unit]
-        self._open[unit] = True
         if phase != Phase.TOUCH:
             self._prefetch_after(unit, phase)
         for bucket in unit.buckets:
-            bucket.wait()
+            with bucket.lane.entered():
+                bucket.wait()
 
     def _prefetch_after(self, unit: Unit, phase: Phase) -> None:
         self._visits[unit, phase] += 1
@@ -177,8 +182,9 @@ class Window:
             self.origins.pop(key, None)
         unit.bound = {}
         for bucket in unit.buckets:
-            bucket.wait()
-            self._drop(bucket)
+            with bucket.lane.entered():
+                bucket.wait()
+                self._drop(bucket)
 
     def _drop(self, bucket: Bucket) -> None:
         if bucket.exposed:
