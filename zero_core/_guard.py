@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _torch
+from ._checkpoint._read import Stored, piece_of
 from ._errors import ZeroError
 from ._slots import SLOTS
 
@@ -60,11 +61,24 @@ def guard_class(cls: type) -> type:
 def _touch(func: Callable, args: tuple, kwargs: dict) -> Any:
     if func in (torch.autograd.grad, torch.autograd.backward):
         return _differentiate(func, args, kwargs)
+    if func is Tensor.copy_ and isinstance(args[1], Stored) and _load_piece(*args[:2]):
+        return args[0]
     guards = dict.fromkeys(leaf for leaf in _torch.tree_leaves((args, kwargs)) if isinstance(leaf, Guard))
     with _gathered(guards) as stack:
         if func in _AUTOCAST_DOWN and "out" not in kwargs:
             args = tuple(_cast_for_autocast(arg, stack) if id(arg) in map(id, guards) else arg for arg in args)
         return func(*args, **kwargs)
+
+
+def _load_piece(param: Tensor, stored: Stored) -> bool:
+    """Loading a checkpoint needs neither the other ranks' pieces nor the rest of the file."""
+    slot = SLOTS.get(id(param))
+    if slot is None or slot.bucket is None or slot.bucket.flat is not None or stored.shape != slot.place.shape:
+        return False
+    with _torch.internal():
+        slot.weight.copy_(piece_of(stored, slot.place))
+        torch.autograd.graph.increment_version(param)
+    return True
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _torch
+from ._checkpoint._read import Stored
 from ._coordinator import Phase
 from ._errors import warn_once
 from ._slots import SLOTS
@@ -79,7 +80,7 @@ def _match_norm_input(module: Any, args: tuple) -> Any:
 def _load_masters(owner: "ShardedModel", module: nn.Module, state: dict, prefix: str, *_: Any) -> None:
     for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
         value, slot = state.get(prefix + name), SLOTS.get(id(param))
-        if slot is not None and type(value) in (Tensor, nn.Parameter) and not value.is_meta:  # type: ignore[union-attr]
+        if slot is not None and type(value) in (Tensor, nn.Parameter, Stored) and not value.is_meta:  # type: ignore[union-attr]
             with _torch.internal():
                 slot.set_master(value)  # type: ignore[arg-type]
 

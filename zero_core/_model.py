@@ -55,6 +55,12 @@ class ShardedModel:
         hold = self.config.hold_in_no_sync
         return self.no_sync and (self.config.stage == 1 if hold is None else hold)
 
+    def live_optimizers(self) -> list["ShardedOptimizer"]:
+        """The same on every rank: one that the user has dropped is gone, whenever Python would have noticed."""
+        if self.optimizers:
+            gc.collect()
+        return list(self.optimizers)
+
     def attach(self, predecessors: list["ShardedModel"], init: Callable[[nn.Module], Any] | None) -> None:
         """Takes in the model, straight from the buckets of the engines that it replaces. All ranks call it."""
         runtime = self.runtime
@@ -189,9 +195,7 @@ class ShardedModel:
     def close(self, keep: set[Tensor], plain_state: bool, device: torch.device | None = None) -> None:
         """Makes all parameters but `keep` plain again. All ranks call it."""
         self.runtime.window.unwind()
-        if self.optimizers:
-            gc.collect()  # all ranks must agree on which optimizers the user has dropped
-        for optimizer in list(self.optimizers):
+        for optimizer in self.live_optimizers():
             optimizer.leave(self, plain_state, device)
         self.hooks.close()
         with _torch.internal():

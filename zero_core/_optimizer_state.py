@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from . import _torch
+from ._checkpoint._read import piece_of
 from ._coordinator import Phase
 from ._errors import ZeroError
+from ._layout import Place, dense_stride
 from ._optimizer_kinds import Sharding
 from ._pieces import Piece
 from ._sharded import Sharded
@@ -32,6 +34,7 @@ class OptimizerState:
         self._loads = [0] * runtime.wire.world
         self._made: Counter[int] = Counter()
         self._incoming: dict = {}
+        self._lazily: Callable[[Piece], Sharded] | None = None
 
     def members(self) -> Iterator[tuple[dict, Tensor]]:
         return ((group, param) for group in self.optimizer.param_groups for param in group["params"])
@@ -68,9 +71,8 @@ class OptimizerState:
             if self.sharding is not Sharding.ELEMENTWISE or (value.ndim == 0 and slot.place.shape):
                 state[name] = self._like_master(slot, value) if value.ndim else value
             elif value.shape == slot.place.shape:
-                whole = value.clone() if isinstance(value, Sharded) else value
-                piece = slot.place.flattened(whole)[slot.place.mine]
-                state[name] = self.wrap(slot, self._like_master(slot, piece).clone())
+                piece = piece_of(value.clone() if isinstance(value, Sharded) else value, slot.place)
+                state[name] = self.wrap(slot, piece.to(slot.master, copy=True))
             else:
                 raise ZeroError(
                     f"The optimizer's {name} for {slot.name} has shape {list(value.shape)}, but the parameter has "
@@ -120,8 +122,41 @@ class OptimizerState:
             undo.enter_context(self.optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True))
 
     def _after_state_dict(self, optimizer: Optimizer, saved: dict) -> None:
-        states = self._whole({param for _, param in self.members()})
-        saved["state"] |= {i: states[param] for i, (_, param) in enumerate(self.members()) if states[param]}
+        if self._lazily is None:
+            states = self._whole({param for _, param in self.members()})
+            saved["state"] |= {i: states[param] for i, (_, param) in enumerate(self.members()) if states[param]}
+        elif self.sharding is Sharding.TENSORWISE:
+            saved["state"] |= self._at_owners(self._lazily)
+
+    def lazy_state_dict(self, lazily: Callable[[Piece], Sharded]) -> dict:
+        """`state_dict()` with the tensors left where they are. All ranks call it."""
+        self._lazily = lazily
+        try:
+            return self.optimizer.state_dict()
+        finally:
+            self._lazily = None
+
+    def _at_owners(self, lazily: Callable[[Piece], Sharded]) -> dict[int, dict]:
+        """A tensor-wise optimizer's state, as sharded tensors of which one rank's piece is everything."""
+        wire, states, params = self.runtime.wire, {}, [param for _, param in self.members()]
+        held = {i: self.optimizer.state.get(p) for i, p in enumerate(params) if self.owner(p) == wire.rank}
+        outline = _torch.tree_map_only(Tensor, lambda t: t.to("meta" if t.ndim else "cpu"), held)
+        for owner, theirs in enumerate(wire.exchange(outline)):
+            for index, state in theirs.items():
+                own = iter([t for t in _torch.tree_leaves(held.get(index)) if isinstance(t, Tensor)])
+
+                def lazy(like: Tensor, owner: int = owner, own: Iterator = own, param: Tensor = params[index]) -> Tensor:
+                    whole, size = next(own, None), max(like.numel(), 1)
+                    if not like.is_meta:
+                        return like
+                    place = Place(like.shape, dense_stride(like), owner * size, size, wire.rank)
+                    piece = Piece(self.runtime, place, like.dtype, param.device)
+                    piece.local = None if whole is None else place.flattened(whole)
+                    return lazily(piece)
+
+                if state:
+                    states[index] = _torch.tree_map_only(Tensor, lazy, state)
+        return states
 
     def _before_load(self, optimizer: Optimizer, saved: dict) -> dict:
         """Torch would put all the state on the device, and round it to the dtype of the 16-bit weights."""
@@ -134,13 +169,16 @@ class OptimizerState:
         incoming, self._incoming = self._incoming, {}
         with _torch.internal():
             for group, param in self.members():
-                if param in incoming:
-                    slot = SLOTS.get(id(param))
-                    dtype = slot.master.dtype if slot and slot.trainable else param.dtype
-                    state = optimizer.state[param] = _converted(copy.deepcopy(incoming[param]), param.device, dtype)
-                    place_step(state, group, param.device)
-                    if slot and slot.trainable:
-                        self.shard(slot)
+                slot, elsewhere = SLOTS.get(id(param)), self.sharding is Sharding.TENSORWISE
+                if param not in incoming or (elsewhere and self.owner(param) != self.runtime.wire.rank):
+                    continue
+                state = optimizer.state[param] = dict(incoming[param])
+                if trains := slot is not None and slot.trainable and self.sharding is Sharding.ELEMENTWISE:
+                    self.shard(slot)  # type: ignore[arg-type]
+                rest = {k: v for k, v in state.items() if not (trains and isinstance(v, Sharded))}
+                dtype = slot.master.dtype if slot and slot.trainable else param.dtype
+                state.update(_converted(copy.deepcopy(rest), param.device, dtype))
+                place_step(state, group, param.device)
 
 
 def _converted(state: dict, device: torch.device, dtype: torch.dtype) -> dict:

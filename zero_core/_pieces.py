@@ -87,6 +87,9 @@ class Ledger:
         piece.key = key
         self._pieces[key] = piece
 
+    def find(self, key: tuple | None) -> Piece | None:
+        return self._pieces.get(key or ())
+
     def wholes(self, pieces: Sequence[Piece], device: str | None = None) -> list[Tensor]:
         """Copies of the whole tensors. One rank alone may ask."""
         if self.runtime.wire.world == 1 or not pieces:
@@ -95,7 +98,7 @@ class Ledger:
         return self.runtime.coordinator.call(phase, self, "_gather", tuple(p.key or () for p in pieces), device or "")
 
     def _gather(self, keys: tuple, device: str) -> list[Tensor]:
-        pieces, wire = [self._pieces.get(key) for key in keys], self.runtime.wire
+        pieces, wire = [self.find(key) for key in keys], self.runtime.wire
         self.check(pieces, lambda _: "a tensor that is being read")
         return [wire.gather_pieces(piece.values(), piece.place).to(device or None) for piece in pieces if piece]
 

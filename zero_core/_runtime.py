@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import weakref
+from concurrent.futures import Future
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,8 @@ class Runtime:
         self.ledger = Ledger(self)
         self.window = Window(self)
         self.gradients = Gradients(self)
+        self.background_wire = Wire(group)  # for the thread that saves
+        self.saving: Future[None] | None = None
         self.models: weakref.WeakSet = weakref.WeakSet()
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _torch
+from ._checkpoint._read import piece_of
 from ._layout import Place, dense_stride
 
 if TYPE_CHECKING:
@@ -111,7 +112,7 @@ class Slot:
     def set_master(self, whole: Tensor) -> None:
         """Keeps the full precision of a value that is about to be copied into the weight."""
         if self.bucket is not None and self.master is not self.weight and whole.shape == self.place.shape:
-            self.master.copy_(self.place.flattened(whole)[self.place.mine])
+            self.master.copy_(piece_of(whole, self.place))
 
     def leave(self, value: Tensor) -> None:
         """Makes the parameter a plain one that holds `value`."""

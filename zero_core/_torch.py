@@ -129,6 +129,17 @@ def wait_for(results: Any) -> None:
             work.wait()
 
 
+def load_outline(path: Any) -> Any:
+    """A file that we have just written with `torch.save`, without its tensors' data."""
+    with torch._subclasses.FakeTensorMode():
+        return torch.load(path, weights_only=False)
+
+
+def offset_in_file(tensor: Tensor) -> int:
+    """Where the data of a tensor from `load_outline` belongs."""
+    return tensor.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined]
+
+
 # Modules
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from . import _admission, _memory, _optimizer, _torch
 from ._buckets import exact_values
+from ._checkpoint._contents import Checkpoint, Snapshot
 from ._coordinator import Phase
 from ._errors import ZeroError, announce
 from ._model import ShardedModel, note_registration
@@ -133,6 +135,63 @@ class Engine:
                 if isinstance(value, Tensor):
                     state[name] = value.detach().to("cpu", copy=True) if tensors[value] is None else tensors[value]
         return state if keep else {}
+
+    def save(
+        self,
+        folder: str | os.PathLike,
+        *others: "Engine",
+        extra: Any = None,
+        adapter_only: bool = False,
+        asynchronous: bool = False,
+    ) -> Future[None]:
+        """Saves the model and its optimizers, and those of `others`, replacing `folder` atomically. Every rank calls it.
+
+        `extra` is rank 0's own data, which `load` returns. `adapter_only` leaves out weights that were never trainable.
+        With `asynchronous` it returns once the state is in host memory; the future's `result()` waits for the rest.
+        """
+        models, optimizers = self._with(others)
+        snapshot = Snapshot(self._owner.runtime)
+        tree = {
+            "models": [snapshot.model(model, f"models/{i}", adapter_only) for i, model in enumerate(models)],
+            "optimizers": [snapshot.optimizer(optimizer, models) for optimizer in optimizers],
+            "extra": extra,
+        }
+        return snapshot.save(folder, tree, asynchronous=asynchronous)
+
+    def load(self, folder: str | os.PathLike, *others: "Engine", optimizers: bool = True, weights_only: bool = True) -> Any:
+        """Loads what `save` wrote, in any layout, and returns its `extra`. Every rank calls it.
+
+        Everything is checked before anything changes. `optimizers=False` loads the weights alone.
+        `weights_only` is as in `torch.load`: without it, the files can run code.
+        """
+        models, live = self._with(others)
+        checkpoint = Checkpoint(self._owner.runtime, folder, trusted=not weights_only)
+        tree, live = checkpoint.state, live if optimizers else []
+        if not (isinstance(tree, dict) and {"models", "optimizers"} <= tree.keys()):
+            raise checkpoint.mismatch("was saved through Lightning. Load it there, or use `plain-zero export`.")
+        if len(tree["models"]) != len(models):
+            raise checkpoint.mismatch(f"holds {len(tree['models'])} models. Pass the same engines as to save().")
+        if live and len(tree["optimizers"]) != len(live):
+            counts = f"{len(tree['optimizers'])} optimizers, not {len(live)}"
+            raise checkpoint.mismatch(f"holds {counts}. Add the same ones first, or pass optimizers=False.")
+        for on_model, on_optimizer in (
+            (checkpoint.check_model, checkpoint.check_optimizer),
+            (checkpoint.load_model, checkpoint.load_optimizer),
+        ):
+            for index, (model, state) in enumerate(zip(models, tree["models"])):
+                on_model(model, state, f"models/{index}")  # type: ignore[operator]
+            for optimizer, state in zip(live, tree["optimizers"]):
+                on_optimizer(optimizer, state, models)
+        return tree.get("extra")
+
+    def _with(self, others: tuple["Engine", ...]) -> tuple[list[nn.Module], list[Optimizer]]:
+        if not all(isinstance(other, Engine) for other in others):
+            raise TypeError("After the folder come other engines. Data of your own goes in `extra=`.")
+        owners = [engine._attached for engine in (self, *others)]
+        if any(owner.runtime is not self._owner.runtime for owner in owners):
+            raise ZeroError("Models on different process groups cannot share a checkpoint. Save each on its own.")
+        optimizers = dict.fromkeys(converted.optimizer for owner in owners for converted in owner.live_optimizers())
+        return [owner.model for owner in owners], list(optimizers)
 
     def memory(self) -> _memory.Memory:
         """This rank's bytes, by kind and device."""

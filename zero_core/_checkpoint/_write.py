@@ -1,0 +1,229 @@
+"""Saves a tree of objects: each rank writes its pieces of the sharded tensors, and rank 0 everything else.
+
+Data goes into a new subfolder. One rename then makes it the checkpoint, and only after that is the old data removed.
+"""
+
+import contextlib
+import io
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from .. import _torch
+from .._collectives import Wire
+from .._errors import ZeroError, log
+from .._layout import Place, lay_out, length, split_by_size
+from .._pieces import Piece
+from .._runtime import Runtime
+from .._sharded import Sharded
+from . import _format
+
+_FILE_BYTES = 2**27  # a synchronous save holds one file in host memory at a time
+_SAFETENSORS_DTYPES = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, torch.complex64),
+}
+_thread = ThreadPoolExecutor(1, "plain-zero-save")  # Python waits for it at exit
+
+
+class _Chunk(NamedTuple):
+    key: str
+    span: slice
+    itemsize: int
+    values: Callable[[], Tensor]
+
+
+@contextlib.contextmanager
+def together(wire: Wire, failure: str) -> Iterator[None]:
+    """An error on any rank is raised on all. The block must not communicate."""
+    error = None
+    try:
+        yield
+    except Exception as caught:
+        error = caught
+    text = error and (str(error) if isinstance(error, ZeroError) else f"{type(error).__name__}: {error}")
+    for rank, found in enumerate(wire.exchange(text)):
+        if found:
+            raise ZeroError(f"{failure}{f' (rank {rank})' if wire.world > 1 else ''}: {found}") from error
+
+
+def wait_for_saves(runtime: Runtime) -> None:
+    """Raises what a background save raised."""
+    pending, runtime.saving = runtime.saving, None
+    if pending is not None:
+        pending.result()
+
+
+def write(runtime: Runtime, folder: Path, shared: Any, own: Any, asynchronous: bool) -> Future[None]:
+    """`shared` is saved as rank 0 has it, `own` once for each rank. All ranks call it."""
+    wait_for_saves(runtime)
+    wire, failure = runtime.wire, f"Nothing was saved to {folder}, and what was there is unchanged"
+    skeleton, tensors, sources = _take_out_tensors(shared)
+    runtime.coordinator.meet(f"saving to {folder.name}")
+    # An existing folder is updated in place. A new one appears whole, so a search for the latest never finds half.
+    root = folder if folder.is_dir() else folder.with_name(f".{folder.name}.partial")
+    ledger_keys = {key: source.key for key, source in sources.items() if isinstance(source, Piece)}
+    folder, root, data, ledger_keys = wire.send_to_all((folder, root, f"data-{secrets.token_hex(6)}", ledger_keys), 0)
+    with together(wire, failure), _torch.internal():
+        objects = {f"rank{wire.rank}.pt": _pickled(own)}
+        chunks = [_chunk(key, runtime.ledger.find(name)) for key, name in ledger_keys.items()]
+        if wire.rank == 0:
+            objects["shared.pt"] = _pickled(skeleton)
+            chunks += [_chunk(key, source) for key, source in sources.items() if key not in ledger_keys]
+        chunks = [chunk for chunk in chunks if length(chunk.span)]
+        if asynchronous:
+            copies = [chunk.values().to("cpu", copy=True) for chunk in chunks]
+            chunks = [c._replace(values=copy.detach) for c, copy in zip(chunks, copies)]
+        if wire.rank == 0:
+            if root != folder:
+                shutil.rmtree(root, ignore_errors=True)
+            (root / data).mkdir(parents=True)
+
+    def finish(wire: Wire) -> None:
+        try:
+            with together(wire, failure), _torch.internal():
+                report = _write_files(root, data, wire.rank, objects, chunks)
+            reports = wire.exchange(report)
+            with together(wire, failure):
+                manifest = _manifest(root, data, tensors, reports) if wire.rank == 0 else None
+                if manifest is not None:
+                    _write_synced(root / data / _format.MANIFEST, manifest)
+        except ZeroError:
+            if wire.rank == 0:
+                shutil.rmtree(root / data if root == folder else root, ignore_errors=True)
+            raise
+        finally:
+            chunks.clear()
+        with together(wire, f"The save to {folder} could not be completed"):
+            if wire.rank == 0:
+                _commit(folder, root, data)
+
+    if not asynchronous:
+        finish(wire)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+    runtime.background_wire.timeout = wire.timeout
+    runtime.background_wire.exchange(None)  # makes its group, which only this thread may do
+    runtime.saving = _thread.submit(finish, runtime.background_wire)
+    runtime.saving.add_done_callback(lambda f: f.exception() and log.error("plain-zero: %s", f.exception()))
+    return runtime.saving
+
+
+def _take_out_tensors(tree: Any) -> tuple[Any, dict[str, dict], dict[str, Piece | Tensor]]:
+    """The tree with marks for its tensors, their descriptions, and where their values are. Tied ones are kept once."""
+    tensors: dict[str, dict] = {}
+    sources: dict[str, Piece | Tensor] = {}
+    keys: dict[Any, str] = {}
+
+    def take(leaf: Any, path: str) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        in_pieces = isinstance(leaf, Sharded) and leaf.is_whole and leaf.piece.grad_of is None
+        if in_pieces and leaf.dtype in _SAFETENSORS_DTYPES:
+            source = identity = leaf.piece  # type: ignore[attr-defined]
+            place = source.place
+        else:
+            source = leaf.clone() if isinstance(leaf, Sharded) else leaf.detach()
+            special = type(source) is not Tensor or source.layout != torch.strided or source.is_meta
+            if special or source.ndim == 0 or source.dtype not in _SAFETENSORS_DTYPES:
+                return source
+            identity = (source.device, source.data_ptr(), source.dtype, source.shape, source.stride())
+            place = _whole(source)
+        if identity not in keys:
+            while path in tensors:
+                path += "'"
+            keys[identity], sources[path] = path, source
+            tensors[path] = {
+                "shape": list(place.shape),
+                "stride": list(place.stride),
+                "dtype": str(leaf.dtype).removeprefix("torch."),
+                "sharded": isinstance(source, Piece),
+                "chunks": [],
+            }
+        return _format.MARK, keys[identity]
+
+    return _format.map_leaves(take, tree), tensors, sources
+
+
+def _whole(tensor: Tensor) -> Place:
+    return lay_out([tensor], rank=0, world=1)[0]
+
+
+def _chunk(key: str, source: Piece | Tensor | None) -> _Chunk:
+    if source is None:
+        raise ZeroError(f"rank 0 saves {key}, which this rank does not have. Save the same state on every rank.")
+    if isinstance(source, Piece):
+        return _Chunk(key, source.place.mine, source.dtype.itemsize, source.values)
+    return _Chunk(key, slice(0, source.numel()), source.itemsize, lambda: _whole(source).flattened(source))
+
+
+def _pickled(objects: Any) -> bytes:
+    torch.save(objects, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _write_files(root: Path, data: str, rank: int, objects: dict[str, bytes], chunks: list[_Chunk]) -> tuple[dict, list]:
+    if not (root / data).is_dir():
+        raise ZeroError("this rank does not see the folder that rank 0 made. Use a file system that all ranks share.")
+    names, placed = [f"{data}/{name}" for name in objects], []
+    for name, content in objects.items():
+        _write_synced(root / data / name, content)
+    for number, run in enumerate(split_by_size(((c, length(c.span) * c.itemsize) for c in chunks), _FILE_BYTES)):
+        names.append(name := f"{data}/rank{rank}-{number}.safetensors")
+        save_file({c.key: c.values().to("cpu", copy=True) for c in run}, root / name)  # it refuses shared memory
+        shutil.copymode(root / names[0], root / name)  # safetensors ignores the umask
+        _sync(root / name)
+        placed += [(chunk.key, name, chunk.span.start, chunk.span.stop) for chunk in run]
+    return {name: _format.describe_file(root / name) for name in names}, placed
+
+
+def _manifest(root: Path, data: str, tensors: dict[str, dict], reports: list[tuple[dict, list]]) -> bytes:
+    files = {name: described for report in reports for name, described in report[0].items()}
+    for name, described in files.items():
+        _format.check_file(root, name, described, contents=False)
+    for key, *chunk in (entry for report in reports for entry in report[1]):
+        tensors[key]["chunks"].append(chunk)
+    for key, tensor in tensors.items():
+        edges = [0, *(edge for _, start, stop in tensor["chunks"] for edge in (start, stop))]
+        if edges[::2] != [*edges[1::2], torch.Size(tensor["shape"]).numel()]:
+            raise ZeroError(f"the ranks' pieces of {key} do not fit together. Change the model alike on every rank.")
+    return _format.encode_manifest({"ranks": len(reports), "data": data, "files": files, "tensors": tensors})
+
+
+def _commit(folder: Path, root: Path, data: str) -> None:
+    _sync(root / data)
+    os.replace(root / data / _format.MANIFEST, root / _format.MANIFEST)
+    _sync(root)
+    if root != folder:
+        aside = folder.with_name(f"{folder.name}.replaced")  # no rename puts a folder in a file's place
+        if was_file := os.path.lexists(folder):
+            os.replace(folder, aside)
+        os.replace(root, folder)
+        _sync(folder.parent)
+        if was_file:
+            aside.unlink()
+    for old in folder.iterdir():
+        if old.name != data and _format.DATA_FOLDER.fullmatch(old.name):
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def _write_synced(path: Path, content: bytes) -> None:
+    path.write_bytes(content)
+    _sync(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
