@@ -1,4 +1,4 @@
-"""Models that cannot be sharded, refused before anything about them changes."""
+"""Models and settings that cannot be sharded, refused before anything about them changes."""
 
 import itertools
 
@@ -14,6 +14,16 @@ from .config import ZeroConfig
 
 
 def check(model: nn.Module, config: ZeroConfig) -> None:
+    if config.offload_optimizer or config.offload_params:
+        raise NotImplementedError(
+            "plain-zero cannot offload to the CPU yet. Switch offloading off; stage 3 holds the least on each device."
+        )
+    if config.gradient_clipping or (config.gradient_accumulation_steps or 1) > 1:
+        raise ZeroError(
+            f"{config.source or 'The config'} sets gradient clipping or accumulation, which only a host (Lightning, "
+            "Accelerate) applies. In a plain loop call clip_grad_norm_ and accumulate yourself, and pass "
+            "gradient_clipping=None, gradient_accumulation_steps=None to shard()."
+        )
     if any(isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) for module in model.modules()):
         raise ZeroError("plain-zero averages the gradients itself. Shard the model without its data-parallel wrapper.")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):

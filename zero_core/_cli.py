@@ -67,10 +67,14 @@ def _inspect(options: argparse.Namespace) -> None:
         if notes["adapter_only"]:
             print(f"  adapters only: leaves out {len(notes['base'])} frozen tensors")
         for library in notes["libraries"]:
-            what = f"PEFT adapters {', '.join(library['adapters'])}" if "adapters" in library else "a transformers model"
+            what = (
+                f"PEFT adapters {', '.join(library['adapters'])}" if "adapters" in library else "a transformers model"
+            )
             print(f"  {what}{f' under {prefix}' if (prefix := library['prefix'].rstrip('.')) else ''}")
     for path, saved in _optimizers(shared["state"], ""):
-        steps = [float(state["step"]) for state in saved["state"].values() if isinstance(state, dict) and "step" in state]
+        steps = [
+            float(state["step"]) for state in saved["state"].values() if isinstance(state, dict) and "step" in state
+        ]
         total = sum(len(group["params"]) for group in saved["param_groups"])
         progress = f", at step {max(steps):g}" if steps else ""
         print(f"optimizer {path}: {saved['class']}, state for {len(saved['state'])} of {total} tensors{progress}")

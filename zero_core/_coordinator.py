@@ -45,7 +45,7 @@ _REPLAYABLE = (Phase.FORWARD, Phase.BACKWARD)
 
 
 class Request(NamedTuple):
-    """Every rank is to call `method(*args)` on its object with the id `target`. Without a target, `method` is a label."""
+    """Every rank is to call `method(*args)` on its object with the id `target`. A fence has only a label."""
 
     phase: int
     order: int
@@ -70,7 +70,9 @@ class Coordinator:
         self.rounds = 0
         self._ids = itertools.count(1)
         self._targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._plans: dict[tuple, tuple[list[Request], bool]] = {}  # the last run, and whether it repeated the one before
+        self._plans: dict[
+            tuple, tuple[list[Request], bool]
+        ] = {}  # the last run, and whether it repeated the one before
         self._run: _Run | None = None
         self._last_phase = int(Phase.MEET)
 

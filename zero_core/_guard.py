@@ -67,6 +67,8 @@ def _touch(func: Callable, args: tuple, kwargs: dict) -> Any:
     with _gathered(guards) as stack:
         if func in _AUTOCAST_DOWN and "out" not in kwargs:
             args = tuple(_cast_for_autocast(arg, stack) if id(arg) in map(id, guards) else arg for arg in args)
+        if func is Tensor.data_ptr:  # the address must stay good, as for safetensors, which collects all first
+            SLOTS[id(args[0])].owner.runtime.window.held.append(args[0].untyped_storage())
         return func(*args, **kwargs)
 
 

@@ -19,7 +19,9 @@ class Memory(dict[str, dict[str, int]]):
 
     def __str__(self) -> str:
         rows = [(kind, device, size) for kind, by_device in self.items() for device, size in by_device.items()]
-        return "\n".join(f"{k:<10} {d:<7} {size / 2**20:>10,.1f} MiB" for k, d, size in [*rows, ("total", "", self.total)])
+        return "\n".join(
+            f"{k:<10} {d:<7} {size / 2**20:>10,.1f} MiB" for k, d, size in [*rows, ("total", "", self.total)]
+        )
 
 
 def measure(owner: ShardedModel) -> Memory:

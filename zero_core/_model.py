@@ -97,7 +97,7 @@ class ShardedModel:
         settings = [
             f"{field.name}={getattr(config, field.name)!r}"
             for field in dataclasses.fields(config)
-            if field.name not in ("process_group", "device", "timeout")
+            if field.name not in ("process_group", "device", "timeout", "source")
         ]
         tensors = [*model.named_parameters(), *model.named_buffers()]
         self._require_equal("settings", settings)
@@ -181,10 +181,10 @@ class ShardedModel:
     def bring_home(self, slots: Iterable[Slot]) -> None:
         """Makes the pieces current: takes in every write and every assignment to `param.data`."""
         self.runtime.window.release_all()
-        buckets = {}
+        buckets = set()
         for slot in slots:
             if (bucket := slot.bucket) is not None:
-                buckets[bucket] = None
+                buckets.add(bucket)
                 if not slot.at_home():
                     self.runtime.window.bring_home(slot) if bucket.unit else slot.come_home(force=True)
         for bucket in buckets:

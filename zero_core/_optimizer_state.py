@@ -145,7 +145,9 @@ class OptimizerState:
             for index, state in theirs.items():
                 own = iter([t for t in _torch.tree_leaves(held.get(index)) if isinstance(t, Tensor)])
 
-                def lazy(like: Tensor, owner: int = owner, own: Iterator = own, param: Tensor = params[index]) -> Tensor:
+                def lazy(
+                    like: Tensor, owner: int = owner, own: Iterator = own, param: Tensor = params[index]
+                ) -> Tensor:
                     whole, size = next(own, None), max(like.numel(), 1)
                     if not like.is_meta:
                         return like

@@ -1,4 +1,4 @@
-"""This rank's piece of a gradient or of an optimizer's state tensor, and the proof that the ranks' pieces belong together.
+"""This rank's piece of a gradient or of optimizer state, and the proof that the ranks' pieces belong together.
 
 Zeroing and editing a gradient are local, so ranks that do so differently would hold pieces of different tensors.
 Each piece therefore carries a hash of its history, which the ranks compare before they use it together.
@@ -130,8 +130,8 @@ class Ledger:
             )
         for piece, edits in zip(pieces, verdicts):
             if piece and edits and not piece.edits:
-                for _, (name, args, kwargs) in edits:
-                    getattr(torch.ops.aten, name)(piece.values(), *args, **kwargs)
+                for _, (op, args, kwargs) in edits:
+                    getattr(torch.ops.aten, op)(piece.values(), *args, **kwargs)
                 piece.edits, piece.norm = edits, None
 
 

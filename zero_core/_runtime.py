@@ -10,6 +10,7 @@ from concurrent.futures import Future
 import torch
 import torch.distributed as dist
 
+from . import _torch
 from ._collectives import Wire
 from ._coordinator import Coordinator
 from ._errors import ZeroError
@@ -46,12 +47,19 @@ def runtime_for(group: dist.ProcessGroup | None, device: torch.device) -> Runtim
     return _runtimes[group]
 
 
+def known_runtimes() -> list[Runtime]:
+    """Those whose process group still exists."""
+    for group in [group for group in _runtimes if group is not None and not _torch.group_exists(group)]:
+        del _runtimes[group]
+    return list(_runtimes.values())
+
+
 @atexit.register
 def _serve_until_all_exit() -> None:
     """A script may end with `if rank == 0: save(model)`, for which rank 0 needs the others' shards."""
-    if hasattr(sys, "last_value") or not dist.is_initialized():  # died of an exception, or the groups are gone
+    if hasattr(sys, "last_value"):  # this rank is dying of an exception
         return
-    for runtime in _runtimes.values():
+    for runtime in known_runtimes():
         if runtime.models:
             with contextlib.suppress(ZeroError, RuntimeError, ValueError):
                 # Short, because the others may be stuck in a collective that only this rank's exit will break.

@@ -52,7 +52,7 @@ class Sharded(Tensor):
 
     # What would look at memory directly.
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Sharded(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __deepcopy__(self, memo: dict) -> Tensor:

@@ -19,13 +19,18 @@ foreach_add_ = torch._foreach_add_
 unguarded = torch._C.DisableTorchFunctionSubclass
 NormLayer = nn.modules.batchnorm._NormBase
 
+
+def group_exists(group: Any) -> bool:
+    return group in torch.distributed.distributed_c10d._world.pg_map
+
+
 # Autograd
 
 backward_id = torch._C._current_graph_task_id  # -1 outside backward
 running_node = torch._C._current_autograd_node
 push_saved_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 pop_saved_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
-saved_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled
+saved_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
@@ -137,7 +142,7 @@ def load_outline(path: Any) -> Any:
 
 def offset_in_file(tensor: Tensor) -> int:
     """Where the data of a tensor from `load_outline` belongs."""
-    return tensor.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined]
+    return tensor.untyped_storage()._checkpoint_offset  # type: ignore[return-value]
 
 
 # Modules
@@ -151,12 +156,16 @@ def map_buffers(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Replaces each buffer; tied ones stay tied."""
     converted = {buffer: convert(buffer) for buffer in model.buffers()}
     for module in model.modules():
-        module._buffers.update({k: converted[b] for k, b in module._buffers.items() if b is not None and b in converted})
+        module._buffers.update(
+            {k: converted[b] for k, b in module._buffers.items() if b is not None and b in converted}
+        )
 
 
 def never_compiled(function: Callable) -> Callable:
     """A graph break. Under `fullgraph=True` the error gives the reason."""
-    reason = "plain-zero gathers stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before shard()."
+    reason = (
+        "plain-zero gathers stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before shard()."
+    )
     return torch.compiler.disable(function, reason=reason)
 
 

@@ -55,10 +55,9 @@ def fused_adam(state: OptimizerState, work: Work) -> Iterator[Bucket]:
         for (slot, group, grad), step in zip(items, steps):
             assert grad is not None
             if (key := (id(group), step)) not in settings:
-                numbers = map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"]))
-                settings[key] = zero_kernels.AdamSettings(
-                    *numbers, group["decoupled_weight_decay"], group["maximize"], step  # type: ignore[arg-type,call-arg]
-                )
+                lr, beta1, beta2 = float(group["lr"]), *map(float, group["betas"])
+                options = group["eps"], group["weight_decay"], group["decoupled_weight_decay"], group["maximize"]
+                settings[key] = zero_kernels.AdamSettings(lr, beta1, beta2, *options, step)
             moments = states[slot]["exp_avg"].piece.local, states[slot]["exp_avg_sq"].piece.local
             segments.append(
                 zero_kernels.AdamSegment(slot.master, slot.weight, grad.raw(), grad.factor, *moments, settings[key])

@@ -61,6 +61,7 @@ class Window:
         self._visits: Counter[tuple[Unit, Phase]] = Counter()
         self._previous: tuple[Unit, tuple[Phase, int]] | None = None
         self.origins: dict[int, tuple[Slot, torch.dtype]] = {}  # by storage id
+        self.held: list[torch.UntypedStorage] = []  # until the end of the pass
 
     @property
     def in_forward(self) -> bool:
@@ -69,6 +70,7 @@ class Window:
     # Module hooks. They only save time and memory.
 
     def enter(self, key: Any, units: Iterable[Unit], keep_guards: bool = False) -> None:
+        self.held.clear()
         if not self._scopes and _torch.backward_id() == -1:
             self.release_all()
         pinned: list[Unit] = []
@@ -208,6 +210,7 @@ class Window:
     def release_all(self) -> None:
         """Ends a pass. Units that are pinned stay."""
         self._visits.clear()
+        self.held.clear()
         self._previous = None
         if self._open or self._lingering:
             with _torch.internal():

@@ -1,13 +1,18 @@
 """The settings of an engine."""
 
 import dataclasses
-import difflib
 import math
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from . import _deepspeed
+from ._sections import Sections
+from ._text_files import suggestion
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -29,6 +34,11 @@ class ZeroConfig:
     hold_in_no_sync: bool | None = None
     units: tuple[type | str, ...] = ()
     resident_fraction: float = 0.02
+    # For a host to apply:
+    gradient_clipping: float | None = None
+    gradient_accumulation_steps: int | None = None
+    sections: Sections = field(default_factory=Sections, repr=False, hash=False)  # internal
+    source: str | None = field(default=None, compare=False)  # named in the log and in errors
 
     def __post_init__(self) -> None:
         if isinstance(self.units, list | set):
@@ -49,11 +59,19 @@ class ZeroConfig:
         valid = isinstance(self.process_group, dist.ProcessGroup | None)
         self._require("process_group", valid, "None or a process group that this rank belongs to")
         self._require("device", isinstance(self.device, torch.device | str | None), "None or a device, such as 'cuda'")
-        if self.offload_optimizer or self.offload_params:
-            raise NotImplementedError(
-                "plain-zero cannot offload to the CPU yet. Leave offload_optimizer and offload_params off; "
-                "stage=3 holds the least on each device."
-            )
+        valid = self.stage == 3 or not self.offload_params
+        self._require("offload_params", valid, "False below stage 3")
+        valid = self.gradient_clipping is None or (_is_number(self.gradient_clipping) and self.gradient_clipping > 0)
+        self._require("gradient_clipping", valid, "None or a number above 0")
+        steps = self.gradient_accumulation_steps
+        self._require(
+            "gradient_accumulation_steps", steps is None or (type(steps) is int and steps > 0), "None or 1, 2, ..."
+        )
+
+    @classmethod
+    def from_deepspeed(cls, config: str | os.PathLike | Mapping[str, Any]) -> "ZeroConfig":
+        """From a ds_config.json, or its contents. "auto" leaves a field at its default, for the host to fill."""
+        return cls(**_deepspeed.read(config))
 
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
@@ -61,12 +79,11 @@ class ZeroConfig:
 
     def replace(self, **settings: Any) -> "ZeroConfig":
         """A copy with some fields changed."""
-        names = [field.name for field in dataclasses.fields(self)]
+        names = [each.name for each in dataclasses.fields(self)]
         for name in settings:
             if name not in names:
-                close = difflib.get_close_matches(name, names, n=1)
-                hint = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(names)}."
-                raise TypeError(f"plain-zero has no setting {name!r}. {hint}")
+                hint = suggestion(name, names) or f" The settings are: {', '.join(names)}."
+                raise TypeError(f"plain-zero has no setting {name!r}.{hint}")
         return dataclasses.replace(self, **settings)
 
 

@@ -79,7 +79,9 @@ class Engine:
     @property
     def _attached(self) -> ShardedModel:
         if not self.attached:
-            raise ZeroError("This engine was detached, or its model was sharded again. Use the engine of the last shard().")
+            raise ZeroError(
+                "This engine was detached, or its model was sharded again. Use the engine of the last shard()."
+            )
         return self._owner
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -125,11 +127,18 @@ class Engine:
     def full_state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
         """The model's state as plain CPU copies, at master precision. With `rank0_only` other ranks get `{}`."""
         keep = not rank0_only or self._owner.runtime.wire.rank == 0
+        return self._whole_state(
+            keep, lambda name: True, lambda slot, value: torch.promote_types(value.dtype, slot.stored)
+        )
+
+    def _whole_state(self, keep: bool, wanted: Callable[[str], bool], dtype_of: Callable) -> dict[str, Any]:
         state = self.model.state_dict(keep_vars=True)
+        for name in [name for name in state if not wanted(name)]:
+            del state[name]
         tensors = dict.fromkeys(value for value in state.values() if isinstance(value, Tensor))  # ties stay ties
         with _torch.internal():
             for slot, value in exact_values(SLOTS[id(tensor)] for tensor in tensors if id(tensor) in SLOTS):
-                dtype = torch.promote_types(value.dtype, slot.stored) if slot.bucket else value.dtype
+                dtype = dtype_of(slot, value) if slot.bucket and not slot.departed() else None
                 tensors[slot.param] = value.to("cpu", dtype, copy=True) if keep else None
             for name, value in state.items() if keep else ():
                 if isinstance(value, Tensor):
@@ -144,7 +153,7 @@ class Engine:
         adapter_only: bool = False,
         asynchronous: bool = False,
     ) -> Future[None]:
-        """Saves the model and its optimizers, and those of `others`, replacing `folder` atomically. Every rank calls it.
+        """Saves the model and its optimizers, and those of `others`, atomically. Every rank calls it.
 
         `extra` is rank 0's own data, which `load` returns. `adapter_only` leaves out weights that were never trainable.
         With `asynchronous` it returns once the state is in host memory; the future's `result()` waits for the rest.
@@ -158,7 +167,9 @@ class Engine:
         }
         return snapshot.save(folder, tree, asynchronous=asynchronous)
 
-    def load(self, folder: str | os.PathLike, *others: "Engine", optimizers: bool = True, weights_only: bool = True) -> Any:
+    def load(
+        self, folder: str | os.PathLike, *others: "Engine", optimizers: bool = True, weights_only: bool = True
+    ) -> Any:
         """Loads what `save` wrote, in any layout, and returns its `extra`. Every rank calls it.
 
         Everything is checked before anything changes. `optimizers=False` loads the weights alone.
@@ -224,11 +235,9 @@ def _target_device(model: nn.Module, config: ZeroConfig) -> torch.device | None:
         device = torch.device("cuda" if torch.cuda.is_available() and not gloo else "cpu")
     else:
         return None
-    if device.type == "cuda" and device.index is None:
-        if not dist.is_initialized() and "LOCAL_RANK" in os.environ:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        device = torch.device("cuda", torch.cuda.current_device())
-    return device
+    if device == torch.device("cuda") and not dist.is_initialized() and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    return torch.empty(0, device=device).device  # as tensors spell it: "cuda:0" for "cuda", "cpu" for "cpu:0"
 
 
 def _predecessors(new: ShardedModel) -> list[ShardedModel]:
@@ -256,8 +265,12 @@ def _announce(owner: ShardedModel, optimizers: list[_optimizer.ShardedOptimizer]
     wire, config = owner.runtime.wire, owner.config
     if wire.rank == 0:
         dtype = f", {str(config.param_dtype).removeprefix('torch.')} weights" if config.param_dtype else ""
-        parts = [f"stage {config.stage} on {wire.world} rank{'s' * (wire.world > 1)}{dtype}"]
-        announce("; ".join(parts + [optimizer.describe() for optimizer in optimizers]))
+        source = f", settings from {config.source}" if config.source else ""
+        parts = [f"stage {config.stage} on {wire.world} rank{'s' * (wire.world > 1)}{dtype}{source}"]
+        parts += [optimizer.describe() for optimizer in optimizers]
+        if unused := [name for name in ("optimizer", "scheduler", "scaler") if getattr(config.sections, name)]:
+            parts.append(f"without a host, your loop makes its own {' and '.join(unused)}")
+        announce("; ".join(parts))
 
 
 class _GlobalHooks:

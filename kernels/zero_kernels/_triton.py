@@ -194,6 +194,8 @@ def works_on(device: torch.device) -> bool:
     try:
         norms([torch.ones(4, dtype=torch.float32, device=device)], [None])
     except Exception as error:
-        logging.getLogger("plain_zero").warning("Triton does not run on %s, so torch's kernels serve: %s", device, error)
+        logging.getLogger("plain_zero").warning(
+            "Triton does not run on %s, so torch's kernels serve: %s", device, error
+        )
         return False
     return True

@@ -144,7 +144,9 @@ class Snapshot:
         self._kept.append(saved)
         return saved | {
             "state": {names[key] if type(key) is int else key: state for key, state in saved["state"].items()},
-            "param_groups": [group | {"params": [names[i] for i in group["params"]]} for group in saved["param_groups"]],
+            "param_groups": [
+                group | {"params": [names[i] for i in group["params"]]} for group in saved["param_groups"]
+            ],
             "class": type(optimizer).__name__,
             "loose": {name: self._weight(param) for name, param in loose.items()},
         }
@@ -178,7 +180,7 @@ def _jsonable(value: Any) -> Any:
 
 
 class Checkpoint:
-    """A checkpoint whose files are verified. Opening it and `check_*` change nothing. Every rank makes the same calls."""
+    """A verified checkpoint. Opening it and `check_*` change nothing. Every rank makes the same calls."""
 
     def __init__(self, runtime: Runtime, folder: str | os.PathLike, trusted: bool = False) -> None:
         self.runtime, self.folder, wire = runtime, _format.as_path(folder), runtime.wire
@@ -193,14 +195,22 @@ class Checkpoint:
             shared = files.tree(trusted=trusted)
             self.same_world = files.manifest["ranks"] == wire.world
             own = files.objects(f"rank{wire.rank}", trusted) if self.same_world else {"state": None, "buffers": {}}
-        self.state, self.own, self._notes, self._buffers = shared["state"], own["state"], shared["models"], own["buffers"]
+        self.state, self.own, self._notes, self._buffers = (
+            shared["state"],
+            own["state"],
+            shared["models"],
+            own["buffers"],
+        )
 
     def mismatch(self, problem: str) -> ZeroError:
         return ZeroError(f"Nothing was loaded: {self.folder} {problem}")
 
     def check_model(self, model: nn.Module, state: dict[str, Any], path: str, strict: bool = True) -> None:
         mine = {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
-        saved, base = {plain_name(name): value for name, value in state.items()}, self._notes.get(path, {}).get("base", {})
+        saved, base = (
+            {plain_name(name): value for name, value in state.items()},
+            self._notes.get(path, {}).get("base", {}),
+        )
         shapes = {name: list(value.shape) for name, value in mine.items() if isinstance(value, Tensor)}
         problems = {
             "it lacks": [name for name in mine if name not in saved and name not in base and strict],
@@ -262,7 +272,9 @@ def by_position(saved: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     index = {name: position for position, name in enumerate(names)}
     return {key: value for key, value in saved.items() if key not in ("class", "loose")} | {
         "state": {index.get(name, name): state for name, state in saved["state"].items()},
-        "param_groups": [group | {"params": sorted(index[n] for n in group["params"])} for group in saved["param_groups"]],
+        "param_groups": [
+            group | {"params": sorted(index[n] for n in group["params"])} for group in saved["param_groups"]
+        ],
     }
 
 

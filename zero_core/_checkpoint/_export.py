@@ -92,7 +92,8 @@ def _write_folder(shared: dict, out: Path, model: str | None, dtype: torch.dtype
             text = json.dumps(json.loads(text) | {"dtype": str(stored).removeprefix("torch.")}, indent=2)
         (out / Path(name).name).write_text(text)
     sizes = {name: value.numel() * _dtype_of(value, dtype).itemsize for name, value in tensors.items()}
-    runs, index = split_by_size(sizes.items(), file_bytes), {}
+    runs = split_by_size(sizes.items(), file_bytes)
+    index: dict[str, str] = {}
     for number, run in enumerate(runs, 1):
         file = "model.safetensors" if len(runs) == 1 else f"model-{number:05d}-of-{len(runs):05d}.safetensors"
         _save({name: tensors[name] for name in run}, out / file, dtype)
@@ -136,7 +137,9 @@ def _write_ckpt(shared: dict, out: Path, dtype: torch.dtype | None) -> None:
     if not isinstance(tree, dict) or "pytorch-lightning_version" not in tree:
         raise ZeroError("Only a checkpoint from Lightning's Trainer becomes a .ckpt. Name a folder to get safetensors.")
     if "optimizer_states" in tree:
-        names = [[name for group in saved["param_groups"] for name in group["params"]] for saved in tree["optimizer_states"]]
+        names = [
+            [name for group in saved["param_groups"] for name in group["params"]] for saved in tree["optimizer_states"]
+        ]
         tree["optimizer_states"] = list(map(by_position, tree["optimizer_states"], names))
     sources: dict[str, Tensor] = {}
     holes: dict[tuple[Tensor, torch.dtype], Tensor] = {}
@@ -155,6 +158,6 @@ def _write_ckpt(shared: dict, out: Path, dtype: torch.dtype | None) -> None:
         def fill(leaf: Any, path: str) -> None:
             if isinstance(leaf, Tensor) and leaf.numel():
                 file.seek(_torch.offset_in_file(leaf))
-                file.write(sources[path].clone().to(leaf.dtype).reshape(-1).view(torch.uint8).numpy())
+                file.write(sources[path].clone().to(leaf.dtype).reshape(-1).view(torch.uint8).numpy().data)
 
         _format.map_leaves(fill, _torch.load_outline(out))

@@ -23,7 +23,9 @@ MARK = "plain-zero tensor"  # (MARK, key) stands for a tensor in the saved objec
 
 def as_path(folder: str | os.PathLike) -> Path:
     if "://" in str(folder):
-        raise ZeroError(f"{folder} is a URL. A sharded checkpoint needs a folder on a file system that all ranks share.")
+        raise ZeroError(
+            f"{folder} is a URL. A sharded checkpoint needs a folder on a file system that all ranks share."
+        )
     return Path(folder).expanduser().absolute()
 
 
@@ -83,7 +85,9 @@ def check_file(folder: Path, name: str, expected: dict[str, int], contents: bool
     if not path.is_file():
         problem = "is missing"
     elif (size := path.stat().st_size) != expected["bytes"]:
-        problem = f"is {'truncated' if size < expected['bytes'] else 'corrupted'} ({size} bytes, not {expected['bytes']})"
+        problem = (
+            f"is {'truncated' if size < expected['bytes'] else 'corrupted'} ({size} bytes, not {expected['bytes']})"
+        )
     elif contents and describe_file(path) != expected:
         problem = "is corrupted (its checksum is wrong)"
     else:

@@ -57,7 +57,9 @@ class Files:
         entry = self.manifest["tensors"][key]
         dtype, names = getattr(torch, entry["dtype"]), {start: name for name, start, _ in entry["chunks"]}
         saved = [_chunk(slice(start, stop)) for _, start, stop in entry["chunks"]]
-        metadata = TensorStorageMetadata(TensorProperties(dtype), torch.Size([torch.Size(entry["shape"]).numel()]), saved)
+        metadata = TensorStorageMetadata(
+            TensorProperties(dtype), torch.Size([torch.Size(entry["shape"]).numel()]), saved
+        )
         elements = torch.empty(length(span), dtype=dtype, device="cpu")
         for item in create_read_items_for_chunk_list(key, metadata, [_chunk(span)]) if length(span) else ():
             assert item.storage_index.offset is not None
@@ -82,7 +84,9 @@ class Stored(Tensor):
     def of(files: Files, key: str) -> "Stored":
         entry = files.manifest["tensors"][key]
         dtype = getattr(torch, entry["dtype"])
-        tensor: Any = _torch.make_wrapper(Stored, entry["shape"], entry["stride"], dtype=dtype, device="cpu")
+        tensor: Any = _torch.make_wrapper(
+            Stored, entry["shape"], entry["stride"], dtype=dtype, device=torch.device("cpu")
+        )
         tensor.files, tensor.key = files, key
         return tensor
 
@@ -99,7 +103,7 @@ class Stored(Tensor):
         args, kwargs = _torch.tree_map_only(Stored, Stored.whole, (args, kwargs or {}))
         return op(*args, **kwargs)  # type: ignore[arg-type]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Stored({self.key!r}, shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: dict) -> Tensor:

@@ -114,8 +114,13 @@ def write(runtime: Runtime, folder: Path, shared: Any, own: Any, asynchronous: b
     runtime.background_wire.timeout = wire.timeout
     runtime.background_wire.exchange(None)  # makes its group, which only this thread may do
     runtime.saving = _thread.submit(finish, runtime.background_wire)
-    runtime.saving.add_done_callback(lambda f: f.exception() and log.error("plain-zero: %s", f.exception()))
+    runtime.saving.add_done_callback(_log_failure)
     return runtime.saving
+
+
+def _log_failure(saving: Future) -> None:
+    if error := saving.exception():  # nobody may ever ask for the result
+        log.error("plain-zero: %s", error)
 
 
 def _take_out_tensors(tree: Any) -> tuple[Any, dict[str, dict], dict[str, Piece | Tensor]]:
@@ -171,7 +176,9 @@ def _pickled(objects: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _write_files(root: Path, data: str, rank: int, objects: dict[str, bytes], chunks: list[_Chunk]) -> tuple[dict, list]:
+def _write_files(
+    root: Path, data: str, rank: int, objects: dict[str, bytes], chunks: list[_Chunk]
+) -> tuple[dict, list]:
     if not (root / data).is_dir():
         raise ZeroError("this rank does not see the folder that rank 0 made. Use a file system that all ranks share.")
     names, placed = [f"{data}/{name}" for name in objects], []
