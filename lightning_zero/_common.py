@@ -1,0 +1,124 @@
+"""What the Trainer's strategy and Fabric's have in common. Each is this, then Lightning's DDPStrategy."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
+
+import zero_core
+from zero_core import ZeroConfig, hosts
+
+_DDP_ARGUMENTS = {
+    *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin", "precision"),
+    *("process_group_backend", "start_method"),
+}
+_PRECISIONS = {"16-mixed": "fp16", "16-true": "fp16", "bf16-mixed": "bf16", "bf16-true": "bf16"}
+
+Strategy: Any = object
+
+
+class CommonMixin(Strategy):
+    _package: str
+    _scaler_set = False  # a second fit keeps the scale
+
+    def __init__(
+        self,
+        stage: int | None = None,
+        config: str | Path | dict | ZeroConfig | None = None,
+        *,
+        sharded_checkpoints: bool = True,
+        async_checkpoints: bool = False,
+        adapter_only: bool = False,
+        # Any field of ZeroConfig is a keyword. These are spelt out for LightningCLI, which reads the signature.
+        master_weights: bool | None = None,
+        bucket_mb: float | None = None,
+        timeout: float | timedelta | None = None,
+        hold_in_no_sync: bool | None = None,
+        units: Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        ddp = {name: kwargs.pop(name) for name in _DDP_ARGUMENTS & kwargs.keys()}
+        timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+        named: dict[str, Any] = {
+            "stage": stage,
+            "master_weights": master_weights,
+            "bucket_mb": bucket_mb,
+            "timeout": timeout,
+        }
+        named |= {"hold_in_no_sync": hold_in_no_sync, "units": units}
+        self.config = hosts.make_config(config, **kwargs, **{k: v for k, v in named.items() if v is not None})
+        super().__init__(timeout=timedelta(seconds=self.config.timeout), **ddp)
+        self._sharded_checkpoints, self._asynchronous = sharded_checkpoints, async_checkpoints
+        self._adapter_only = adapter_only
+        self._snapshot: hosts.Snapshot | None = None
+
+    def _import(self, module: str) -> Any:
+        return importlib.import_module(f"{self._package}.{module}")
+
+    def _shard(self, model: nn.Module, plugin: Any, *optimizers: Optimizer) -> zero_core.Engine:
+        precision, sections = _PRECISIONS.get(plugin.precision, "no"), self.config.sections
+        script = f"Lightning's precision={plugin.precision!r}"
+        hosts.agreed("The precision", sections.precision, self.config.source, precision, script)
+        if sections.scaler and getattr(plugin, "scaler", None) is not None and not self._scaler_set:
+            plugin.scaler, self._scaler_set = torch.amp.GradScaler(self.root_device.type, **sections.scaler), True
+        engine = zero_core.shard(model, *optimizers, config=hosts.for_engine(self.config, precision, self.root_device))
+        model.to(self.root_device)  # for what is neither parameter nor buffer, such as the state of metrics
+        return engine
+
+    @contextlib.contextmanager
+    def _stage_3_init(self, empty_init: bool | None) -> Iterator[None]:
+        """Builds off the GPU. Only rank 0's values count, so the other ranks leave their memory untouched."""
+        fabric = "lightning.fabric" if self._package.startswith("lightning.") else "lightning_fabric"
+        skip_init = importlib.import_module(f"{fabric}.utilities.init")._EmptyInit
+        emptied = WeakIdKeyDictionary()
+
+        def to_meta(module: nn.Module, name: str, param: Any) -> Any:
+            """Parameters alone, so that buffers and the state of metrics keep their values."""
+            if type(param) is not nn.Parameter or param.is_meta:
+                return None
+            return emptied.setdefault(param, nn.Parameter(param.to("meta"), param.requires_grad))
+
+        if empty_init:
+            with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+                yield
+        else:
+            with skip_init(enabled=self.global_rank != 0):
+                yield
+
+    def _snapshot_for(self) -> hosts.Snapshot:
+        self._snapshot = hosts.Snapshot(hosts.runtime(self.config))
+        return self._snapshot
+
+    def _save(self, tree: dict[str, Any], path: Any, storage_options: Any) -> Any:
+        snapshot, self._snapshot = self._snapshot or self._snapshot_for(), None
+        if storage_options is not None:
+            raise TypeError("Sharded checkpoints take no storage_options. Set sharded_checkpoints=False to use them.")
+        return snapshot.save(path, tree, hosts.random_state(self.root_device), self._asynchronous)
+
+    def _open(self, path: Any, weights_only: bool | None) -> hosts.Checkpoint | None:
+        """None for a file, which is Lightning's own to load."""
+        hosts.wait_for_saves()
+        if not Path(path).is_dir():
+            return None
+        return hosts.Checkpoint(hosts.runtime(self.config), path, trusted=weights_only is False)
+
+    # A rank that waits in one of Lightning's collectives could not serve the others.
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        hosts.barrier()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
+        hosts.barrier()
+        return super().broadcast(*args, **kwargs)
+
+    def all_gather(self, *args: Any, **kwargs: Any) -> Any:
+        hosts.barrier()
+        return super().all_gather(*args, **kwargs)

@@ -1,0 +1,121 @@
+"""The strategy for Fabric."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from zero_core import hosts
+
+from ._common import CommonMixin
+
+
+class _SyncControl:
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager:
+        engine = hosts.engine_of(module)
+        return engine.no_sync() if enabled and engine else contextlib.nullcontext()
+
+
+class FabricMixin(CommonMixin):
+    """ZeRO for Fabric. Takes any field of `ZeroConfig`; docs/lightning.md describes the other arguments."""
+
+    def module_to_device(self, module: nn.Module) -> None:
+        """`fabric.setup` leaves that to sharding, which moves it bucket by bucket; `fabric.to_device` does not."""
+        if not any(frame.f_code.co_name == "_move_model_to_device" for frame, _ in traceback.walk_stack(None)):
+            super().module_to_device(module)
+
+    @contextlib.contextmanager
+    def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        if self.config.stage == 3:
+            with self._stage_3_init(empty_init), self.precision.module_init_context():
+                yield
+        else:
+            with super().module_init_context(empty_init):
+                yield
+
+    def setup_module(self, module: nn.Module) -> nn.Module:
+        return self.setup_module_and_optimizers(module, [])[0]
+
+    def setup_module_and_optimizers(self, module: nn.Module, optimizers: list, scheduler: Any = None) -> tuple:
+        config, sections = self.config, self.config.sections
+        accumulates = (hosts.accumulation(config, self.world_size, None, None, "the script") or 1) > 1
+        if config.gradient_clipping or accumulates or sections.optimizer or sections.scheduler:
+            raise ValueError(
+                f"{config.source or 'The ZeRO config'} sets clipping, accumulation, an optimizer or a scheduler, but "
+                "with Fabric those belong to your loop. Remove them, and use fabric.clip_gradients() and "
+                "fabric.no_backward_sync()."
+            )
+        self._backward_sync_control = _SyncControl()
+        self._shard(module, self.precision, *optimizers)
+        return module, optimizers, scheduler
+
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        hosts.add_optimizer(optimizer)  # if its model comes later, its first step converts it
+        return optimizer
+
+    def all_reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        hosts.barrier()
+        return super().all_reduce(tensor, *args, **kwargs)
+
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        engine = hosts.engine_of(module)
+        return engine.full_state_dict() if engine else super().get_module_state_dict(module)
+
+    def save_checkpoint(
+        self, path: Any, state: dict[str, Any], storage_options: Any = None, filter: Any = None
+    ) -> None:
+        if not self._sharded_checkpoints:
+            return super().save_checkpoint(path, state, storage_options, filter)
+        snapshot, tree = self._snapshot_for(), {}
+        for key, value in state.items():
+            if isinstance(value, nn.Module):
+                value = snapshot.model(value, key, self._adapter_only)
+            elif isinstance(value, Optimizer):
+                value = snapshot.optimizer(value, _modules_for(value, state))
+            elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+                value = value.state_dict()
+            if keep := (filter or {}).get(key):
+                if isinstance(value, dict):
+                    value = {name: item for name, item in value.items() if keep(name, item)}
+                elif not keep(key, value):
+                    continue
+            tree[key] = value
+        self._save(tree, path, storage_options)
+
+    def load_checkpoint(self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None) -> dict:
+        checkpoint = self._open(path, weights_only)
+        if checkpoint is None:
+            return super().load_checkpoint(path, state, strict, weights_only=weights_only)
+        if isinstance(state, nn.Module | Optimizer):
+            raise checkpoint.mismatch("is a sharded checkpoint. Use fabric.load(path, {name: object}), not load_raw().")
+        saved, state = checkpoint.state, {} if state is None else state
+        if missing := [key for key in state if key not in saved and strict]:
+            raise checkpoint.mismatch(f"has no {missing[0]!r}, only {', '.join(saved)}. Pass strict=False to skip it.")
+        wanted = {key: value for key, value in state.items() if key in saved}
+        for key, value in wanted.items():
+            if isinstance(value, nn.Module):
+                checkpoint.check_model(value, saved[key], key, strict)
+            elif isinstance(value, Optimizer):
+                checkpoint.check_optimizer(value, saved[key], _modules_for(value, state))
+        for key, value in wanted.items():
+            if isinstance(value, nn.Module):
+                checkpoint.load_model(value, saved.pop(key), key)
+            elif isinstance(value, Optimizer):
+                checkpoint.load_optimizer(value, saved.pop(key), _modules_for(value, state))
+            elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+                value.load_state_dict(saved.pop(key))
+            else:
+                state[key] = saved.pop(key)
+        if checkpoint.own is not None and any(isinstance(value, Optimizer) for value in wanted.values()):
+            hosts.set_random_state(checkpoint.own, self.root_device)
+        return saved
+
+
+def _modules_for(optimizer: Optimizer, state: dict[str, Any]) -> list[nn.Module]:
+    """The modules that name its parameters, whatever else is in `state` and in whichever order."""
+    params = {param for group in optimizer.param_groups for param in group["params"]}
+    modules = (state[key] for key in sorted(state) if isinstance(state[key], nn.Module))
+    return [module for module in modules if not params.isdisjoint(module.parameters())]
