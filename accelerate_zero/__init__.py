@@ -1,0 +1,18 @@
+"""ZeRO for Accelerate and for the Trainer of transformers."""
+
+from typing import Any
+
+from ._accelerator import Accelerator
+from ._plugin import ZeroPlugin, use_cpu_ranks_without_a_gpu
+
+__all__ = ["Accelerator", "ZeroPlugin"]  # and, with transformers installed, Trainer and ZeroMixin
+
+use_cpu_ranks_without_a_gpu()
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("Trainer", "ZeroMixin"):
+        from . import _trainer
+
+        return getattr(_trainer, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,244 @@
+"""Accelerate has no plugin mechanism, so this is a subclass of its Accelerator."""
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import GradScalerKwargs
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
+from torch import nn
+from torch.optim import Optimizer
+
+import zero_core
+from zero_core import ZeroError, hosts
+
+from . import _state
+from ._plugin import ZeroPlugin, launch
+
+Stock: Any = accelerate.Accelerator
+vars(accelerate.utils).update(
+    DummyOptim=DummyOptim, DummyScheduler=DummyScheduler
+)  # there only with DeepSpeed installed
+
+
+def _serving(method: Callable) -> Callable:
+    """A rank that waits in one of Accelerate's collectives could not serve the others."""
+
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        hosts.barrier()
+        return method(*args, **kwargs)
+
+    return wrapper
+
+
+def _inner(optimizer: Any) -> Any:
+    return optimizer.optimizer if isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer) else optimizer
+
+
+class Accelerator(Stock):
+    """Shards what it prepares. Without `zero_plugin`, the settings are those of the launcher's config file."""
+
+    gradient_accumulation_steps: int
+
+    def __init__(self, *args: Any, zero_plugin: ZeroPlugin | None = None, **kwargs: Any) -> None:
+        given = inspect.signature(Stock.__init__).bind(self, *args, **kwargs).arguments
+        del given["self"]
+        for name in (
+            "deepspeed_plugin",
+            "deepspeed_plugins",
+            "fsdp_plugin",
+            "megatron_lm_plugin",
+            "parallelism_config",
+        ):
+            if given.get(name) is not None:
+                raise ValueError(f"plain-zero takes the place of {name}. Pass zero_plugin=ZeroPlugin(...) instead.")
+        if not isinstance(zero_plugin, ZeroPlugin | None):
+            raise TypeError(f"zero_plugin must be a ZeroPlugin, not {type(zero_plugin).__name__}.")
+        self.zero_plugin = zero_plugin or ZeroPlugin()
+        self.zero_config = config = self.zero_plugin._resolved()
+        self._pending: list[Optimizer] = []  # of the running prepare()
+        self._clipped = self._main_only = False
+
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        wanted = (
+            str(given["mixed_precision"]) if given.get("mixed_precision") else None if launched == "no" else launched
+        )
+        script = "the script or the launcher's mixed_precision"
+        given["mixed_precision"] = hosts.agreed(
+            "The precision", config.sections.precision, config.source, wanted, script
+        )
+        handlers = given.get("kwargs_handlers") or []
+        if config.sections.scaler and not any(isinstance(handler, GradScalerKwargs) for handler in handlers):
+            given["kwargs_handlers"] = [*handlers, GradScalerKwargs(**config.sections.scaler)]
+        super().__init__(**given | ({"cpu": True} if launch().get("cpu") else {}))
+
+        if self.num_processes != int(os.environ.get("WORLD_SIZE") or self.num_processes):
+            raise ZeroError(
+                f"The launcher started {os.environ['WORLD_SIZE']} processes, but Accelerate's state was made without "
+                "connecting them. On a machine without GPUs, create this Accelerator before any PartialState()."
+            )
+        if given.get("gradient_accumulation_plugin") is None:  # a Trainer passes one, and accumulates by itself
+            steps = self.gradient_accumulation_steps if self.gradient_accumulation_steps != 1 else None
+            self.gradient_accumulation_steps = (
+                hosts.accumulation(config, self.num_processes, steps, None, "the script") or 1
+            )
+
+    # Preparing
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        objects = [self._built_optimizer(x) if isinstance(x, DummyOptim) else x for x in args]
+        self._refuse_twice_defined(args)
+        self._pending = [_inner(x) for x in objects if isinstance(x, Optimizer)]
+        try:
+            prepared = super().prepare(*objects, device_placement=device_placement)
+        finally:
+            self._pending = []
+        results = list(prepared) if len(objects) > 1 else [prepared]
+        results = [self._built_scheduler(x) if isinstance(x, DummyScheduler) else x for x in results]
+        return tuple(results) if len(results) > 1 else results[0]
+
+    def _refuse_twice_defined(self, objects: tuple) -> None:
+        sections, source = self.zero_config.sections, self.zero_config.source
+        for kind, cls in (("optimizer", Optimizer), ("scheduler", torch.optim.lr_scheduler.LRScheduler)):
+            own = [x for x in objects if isinstance(x, cls) and not getattr(_inner(x), "_from_config", False)]
+            if own and getattr(sections, kind) is not None:
+                raise ValueError(
+                    f"Both {source} and the script define the {kind}. Remove the section, or pass "
+                    f"accelerate.utils.Dummy{'Optim' if kind == 'optimizer' else 'Scheduler'} to prepare()."
+                )
+
+    def _built_optimizer(self, dummy: Any) -> Optimizer:
+        section, source = self.zero_config.sections.optimizer, self.zero_config.source
+        if section is None:
+            raise ValueError(f"DummyOptim needs an optimizer section in a DeepSpeed config, and {source} has none.")
+        script = {"lr": dummy.lr, "weight_decay": dummy.weight_decay} | dummy.kwargs
+        dummy.built = hosts.build_optimizer(section, dummy.params, script, source)
+        dummy.built._from_config = True
+        return dummy.built
+
+    def _built_scheduler(self, dummy: Any) -> Any:
+        section, source = self.zero_config.sections.scheduler, self.zero_config.source
+        optimizer = _inner(getattr(dummy.optimizer, "built", dummy.optimizer))
+        if section is not None:
+            script = {"warmup_num_steps": dummy.warmup_num_steps, "total_num_steps": dummy.total_num_steps}
+            script |= {"warmup_max_lr": optimizer.defaults["lr"]} | dummy.kwargs
+            scheduler = hosts.WarmupSchedule(optimizer, section, script, source)
+        elif dummy.lr_scheduler_callable is not None:
+            scheduler = dummy.lr_scheduler_callable(optimizer)
+        else:
+            raise ValueError(f"DummyScheduler needs a scheduler section in a DeepSpeed config, and {source} has none.")
+        wrappers = [wrapper for wrapper in self._optimizers if wrapper.optimizer is optimizer]
+        self._schedulers.append(AcceleratedScheduler(scheduler, wrappers, split_batches=True))  # one step an update
+        return self._schedulers[-1]
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        config = hosts.for_engine(self.zero_config, self.mixed_precision if self.native_amp else None, self.device)
+        if device_placement is False or not self.device_placement:
+            config = config.replace(device=self.zero_config.device)
+        engine = hosts.engine_of(model)
+        if engine is None or engine.config != config:
+            params = set(model.parameters())
+            own = [o for o in self._pending if any(p in params for group in o.param_groups for p in group["params"])]
+            zero_core.shard(model, *own, config=config)
+            if vars(model).pop("_is_accelerate_prepared", None) or "_original_forward" in vars(model):
+                model.forward = vars(model).pop("_original_forward", model.forward)  # type: ignore[method-assign]
+            self._models = [other for other in self._models if other is not model]  # type: ignore[has-type]
+        for optimizer in self._optimizers:
+            hosts.add_optimizer(_inner(optimizer))
+        return super().prepare_model(model, device_placement=False, evaluation_mode=True)  # all but the DDP wrapper
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        hosts.add_optimizer(inner := _inner(optimizer))
+        if self.zero_config.gradient_clipping and inner is optimizer:
+            inner.register_step_pre_hook(self._clip_as_configured)
+        return super().prepare_optimizer(optimizer, device_placement=False)
+
+    def engine(self, model: nn.Module) -> zero_core.Engine:
+        """The engine of a prepared model, for `memory()`, `gathered()` and the like."""
+        if (engine := hosts.engine_of(model)) is None:
+            raise ValueError("This model is not sharded. Pass it to prepare() first.")
+        return engine
+
+    # Training
+
+    def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager:
+        engine = hosts.engine_of(model)
+        return engine.no_sync() if engine else super().no_sync(model)
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        if max_norm != float("inf"):
+            config, self._clipped = self.zero_config, True
+            hosts.agreed("Gradient clipping", config.gradient_clipping, config.source, max_norm, "the script")
+        return super().clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def _clip_as_configured(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> Any:
+        def clip(loss: Any = None) -> Any:
+            if not self._clipped:
+                params = [param for group in optimizer.param_groups for param in group["params"]]
+                nn.utils.clip_grad_norm_(params, self.zero_config.gradient_clipping or float("inf"))
+            self._clipped = False
+            return loss
+
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        return clip() if closure is None else ((args[0], lambda: clip(closure())), {})
+
+    gather = _serving(Stock.gather)
+    gather_for_metrics = _serving(Stock.gather_for_metrics)
+    reduce = _serving(Stock.reduce)
+    pad_across_processes = _serving(Stock.pad_across_processes)
+    wait_for_everyone = _serving(Stock.wait_for_everyone)
+
+    @contextlib.contextmanager
+    def main_process_first(self) -> Iterator[None]:
+        if not self.is_main_process:
+            self.wait_for_everyone()
+        yield
+        if self.is_main_process:
+            self.wait_for_everyone()
+
+    def detach(self) -> None:
+        """Makes the prepared models plain again, unless they only fit sharded. Every rank calls it."""
+        hosts.wait_for_saves()
+        for model in self._models:
+            if (engine := hosts.engine_of(model)) and hosts.detach_if_room(engine, self.device):
+                vars(model).pop("_is_accelerate_prepared", None)  # or a stock Accelerator would leave out DDP
+
+    def end_training(self) -> None:
+        self.detach()  # the process group goes next
+        super().end_training()
+
+    # Saving
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        if (engine := hosts.engine_of(model)) is None:
+            return super().get_state_dict(model, unwrap)
+        if not self._main_only:
+            return engine.full_state_dict()
+        saves = self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
+        return hosts.stored_state_dict(engine, saves) or None
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        self._main_only = True
+        try:
+            super().save_model(*args, **kwargs)
+        finally:
+            self._main_only = False
+
+    def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **_: Any) -> Any:
+        return _state.save(self, output_dir)
+
+    def load_state(self, input_dir: Any = None, load_kwargs: dict | None = None, **options: Any) -> None:
+        folder = _state.folder_to_load(self, input_dir)
+        if any(folder.glob("random_states_*.pkl")) and not hosts.is_checkpoint(folder):  # from stock Accelerate
+            return super().load_state(str(folder), load_kwargs, **options)
+        trusted = (load_kwargs or {}).get("weights_only") is False
+        return _state.load(self, folder, trusted, options.get("strict", True))

@@ -1,0 +1,93 @@
+"""`accelerate-zero launch`: Accelerate's own launcher, running the script through `_run`."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from accelerate.commands.config.config_args import ClusterConfig, default_config_file
+from accelerate.commands.launch import launch_command, launch_command_parser
+
+from zero_core import ZeroConfig, hosts
+
+from ._plugin import FLAGS, LAUNCH_VARIABLE, launch_settings, read_yaml
+
+
+def main() -> int:
+    parser = launch_command_parser()
+    parser.prog, parser.usage = "accelerate-zero launch", "accelerate-zero launch [--config FILE] [flags] script.py ..."
+    parser.add_argument("--config", dest="config_file", help="The same as --config_file.")
+    if sys.argv[1:2] != ["launch"]:
+        print(f"usage: {parser.usage}\nThe flags are those of `accelerate launch`. Add -h to list them.")
+        return 0 if sys.argv[1:2] in (["-h"], ["--help"]) else 2
+    flags = parser.parse_args(sys.argv[2:])
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            _adapt(flags, Path(folder, "config.yaml"))
+        except (ValueError, OSError) as error:
+            print(f"accelerate-zero: {error}", file=sys.stderr)
+            return 2
+        launch_command(flags)
+    return 0
+
+
+def _adapt(flags: Any, stock_file: Path) -> None:
+    """Takes the ZeRO settings out, and leaves a plain data-parallel launch."""
+    path = flags.config_file or (default_config_file if os.path.isfile(default_config_file) else None)
+    tree = read_yaml(path) if path else {}
+    settings = launch_settings(tree, path, flags, Path.cwd())
+    if settings["deepspeed"]:
+        ZeroConfig(**hosts.read_deepspeed(settings["deepspeed"], settings["source"], quiet=True))  # refuses early
+    kind = str(tree.get("distributed_type", "")).strip().upper()
+    if (
+        flags.no_python
+        or flags.use_fsdp
+        or flags.use_megatron_lm
+        or flags.tpu
+        or kind in ("FSDP", "MEGATRON_LM", "XLA")
+    ):
+        raise ValueError(
+            "This launcher runs Python scripts with ZeRO. It cannot be combined with FSDP, Megatron or TPUs."
+        )
+    remote = hosts.typed((tree.pop("deepspeed_config", None) or {}).get("deepspeed_multinode_launcher"))
+    stock = _normalised(tree, path)
+    if (flags.num_machines or stock.get("num_machines", 1)) > 1 and remote not in (None, "standard", "nossh"):
+        raise ValueError(
+            f"{path}: deepspeed_multinode_launcher {remote!r} is not supported. Set it to standard, and run this "
+            "command on each machine with its --machine_rank."
+        )
+    settings["cpu"] |= flags.cpu or kind == "MULTI_CPU" or not torch.accelerator.is_available()
+    processes = (
+        flags.num_processes or stock.get("num_processes") or (1 if settings["cpu"] else torch.cuda.device_count())
+    )
+    stock |= {"distributed_type": "MULTI_GPU" if processes > 1 else "NO", "num_processes": processes}
+    stock_file.write_text(yaml.safe_dump(stock | {"use_cpu": settings["cpu"]}))
+    os.environ.update({LAUNCH_VARIABLE: json.dumps(settings), "ACCELERATE_USE_CPU": str(settings["cpu"]).lower()})
+    vars(flags).update(dict.fromkeys(FLAGS), config_file=str(stock_file), cpu=False, use_deepspeed=False)
+    flags.training_script_args = ["-m"] * bool(flags.module) + [flags.training_script, *flags.training_script_args]
+    flags.training_script, flags.module = "accelerate_zero._run", True
+
+
+def _normalised(tree: dict[str, Any], path: Any) -> dict[str, Any]:
+    """In the spelling that Accelerate's own reader insists on."""
+    known, stock = [*ClusterConfig.__dataclass_fields__, "fp16", "dynamo_backend"], {}
+    for key, value in tree.items():
+        if key not in known:
+            hint = " Indent it under deepspeed_config." if key in FLAGS else hosts.suggestion(key, known)
+            raise ValueError(f"{path}: unknown key {key!r}.{hint}")
+        if key in ("num_processes", "num_machines", "machine_rank", "main_process_port"):
+            if type(value := hosts.typed(value)) not in (int, type(None)):
+                raise ValueError(f"{path}: {key} must be a whole number, not {value!r}.")
+        elif key in ("mixed_precision", "downcast_bf16"):
+            value = hosts.typed(value) or "no"
+        elif key in ("debug", "same_network", "enable_cpu_affinity", "fp16"):
+            value = hosts.typed(value)
+        elif key == "compute_environment":
+            value = str(value).strip().upper()
+        if value is not None:
+            stock[key] = value
+    return stock

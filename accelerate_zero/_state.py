@@ -1,0 +1,113 @@
+"""`save_state` and `load_state`: everything that the Accelerator has prepared, as one sharded checkpoint."""
+
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from zero_core import hosts
+
+
+def _numbered(accelerator: Any) -> list[Path]:
+    found = Path(accelerator.project_dir, "checkpoints").glob("checkpoint_*")
+    return sorted((p for p in found if re.fullmatch(r"checkpoint_\d+", p.name)), key=lambda p: int(p.name[11:]))
+
+
+def _others(accelerator: Any) -> dict[str, list]:
+    """What saves itself through `state_dict()`."""
+    scalers = [accelerator.scaler] if accelerator.scaler is not None else []
+    return {
+        "schedulers": accelerator._schedulers,
+        "scalers": scalers,
+        "registered objects": accelerator._custom_objects,
+    }
+
+
+def _stateful_loaders(accelerator: Any) -> list:
+    return [loader for loader in accelerator._dataloaders if getattr(loader, "use_stateful_dataloader", False)]
+
+
+def save(accelerator: Any, output_dir: Any) -> Path:
+    project, plugin, models = accelerator.project_configuration, accelerator.zero_plugin, accelerator._models
+    hosts.wait_for_saves()
+    if project.automatic_checkpoint_naming:
+        output_dir = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
+        if hosts.is_checkpoint(output_dir):
+            raise ValueError(f"{output_dir} exists already. Set project_configuration.iteration to a higher number.")
+    elif output_dir is None:
+        raise ValueError("save_state() needs a folder, unless automatic_checkpoint_naming is on.")
+
+    snapshot = hosts.Snapshot(hosts.runtime(accelerator.zero_config))
+    states = [snapshot.model(model, f"models/{i}", plugin.adapter_only) for i, model in enumerate(models)]
+    kept = list(states)  # a hook takes out the models that it saves in its own way
+    for hook in accelerator._save_model_state_pre_hook.values():
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        hook(models, kept, str(output_dir))
+    if len(kept) == len(states):
+        states = kept
+    tree = {
+        "models": [state if any(state is other for other in kept) else None for state in states],
+        "optimizers": [snapshot.optimizer(wrapper.optimizer, models) for wrapper in accelerator._optimizers],
+        "step": accelerator.step,
+    } | {kind: [thing.state_dict() for thing in things] for kind, things in _others(accelerator).items()}
+    own = {
+        "random": hosts.random_state(accelerator.device),
+        "loaders": [loader.state_dict() for loader in _stateful_loaders(accelerator)],
+    }
+    saving = snapshot.save(output_dir, tree, own, plugin.async_checkpoints)
+
+    def remove_old(_: Any) -> None:
+        if saving.exception() is None:
+            for old in _numbered(accelerator)[: -max(project.total_limit, 1)]:
+                shutil.rmtree(old)
+
+    if project.automatic_checkpoint_naming and project.total_limit is not None and accelerator.is_main_process:
+        saving.add_done_callback(remove_old)
+    project.iteration += 1
+    return Path(output_dir)
+
+
+def folder_to_load(accelerator: Any, input_dir: Any) -> Path:
+    hosts.wait_for_saves()
+    if input_dir is not None:
+        return Path(input_dir).expanduser()
+    if not accelerator.project_configuration.automatic_checkpoint_naming:
+        raise ValueError("load_state() needs a folder, unless automatic_checkpoint_naming is on.")
+    whole = [p for p in _numbered(accelerator) if hosts.is_checkpoint(p) or any(p.glob("random_states_*.pkl"))]
+    if not whole:
+        raise ValueError(f"There is no finished checkpoint in {Path(accelerator.project_dir, 'checkpoints')}.")
+    return whole[-1]
+
+
+def load(accelerator: Any, folder: Path, trusted: bool, strict: bool) -> None:
+    checkpoint = hosts.Checkpoint(hosts.runtime(accelerator.zero_config), folder, trusted)
+    tree, models, others = checkpoint.state, accelerator._models, _others(accelerator)
+    optimizers = [wrapper.optimizer for wrapper in accelerator._optimizers]
+    for kind, things in ({"models": models, "optimizers": optimizers} | others).items():
+        saved = len(tree.get(kind, ()))
+        if saved != len(things) and (things or kind == "registered objects") and kind != "scalers":
+            raise checkpoint.mismatch(f"holds {saved} {kind}, not {len(things)}. Prepare the same objects as then.")
+    stored = [(m, s, f"models/{i}") for i, (m, s) in enumerate(zip(models, tree["models"])) if s is not None]
+    for model, state, path in stored:
+        checkpoint.check_model(model, state, path, strict)
+    for optimizer, state in zip(optimizers, tree["optimizers"]):
+        checkpoint.check_optimizer(optimizer, state, models)
+
+    kept = list(models)
+    for hook in accelerator._load_model_state_pre_hook.values():
+        hook(kept, str(folder))
+    for model, state, path in stored:
+        checkpoint.load_model(model, state, path) if model in kept else None
+    for optimizer, state in zip(optimizers, tree["optimizers"]):
+        checkpoint.load_optimizer(optimizer, state, models)
+    for kind, things in others.items():
+        for thing, state in zip(things, tree.get(kind, ())):
+            thing.load_state_dict(state)
+    accelerator.step = tree.get("step", 0)
+    if checkpoint.own is not None:
+        hosts.set_random_state(checkpoint.own["random"], accelerator.device)
+        for loader, state in zip(_stateful_loaders(accelerator), checkpoint.own["loaders"]):
+            loader.load_state_dict(state)
+    if found := re.fullmatch(r"checkpoint_(\d+)", folder.name):
+        project = accelerator.project_configuration
+        project.iteration = max(project.iteration, int(found[1]) + 1)

@@ -1,0 +1,150 @@
+"""What turns a Trainer of transformers into a sharded one. It imports no transformers, so the launcher can wait."""
+
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from torch import nn
+
+from zero_core import hosts
+
+from ._accelerator import Accelerator, _inner
+from ._plugin import ZeroPlugin
+
+_FOLDER = "zero"  # in each checkpoint-N
+Base: Any = object
+
+
+def accept_deepspeed_files(arguments: Any) -> None:
+    """Has `TrainingArguments(deepspeed=...)` read the file itself, where it would demand the DeepSpeed package."""
+    stock = arguments.__post_init__
+    if hasattr(stock, "reads_deepspeed"):
+        return
+
+    @functools.wraps(stock)
+    def post_init(self: Any) -> None:
+        config, self.deepspeed = self.deepspeed, None
+        stock(self)
+        if config:  # a stock Trainer stumbles over this plugin, where it would otherwise run without ZeRO
+            is_json = isinstance(config, str) and config.lstrip().startswith("{")
+            self.deepspeed = config
+            self.deepspeed_plugin = ZeroPlugin(config=json.loads(config) if is_json else config)
+
+    post_init.reads_deepspeed = True  # type: ignore[attr-defined]
+    arguments.__post_init__ = post_init
+
+
+class ShardedTrainer(Base):
+    _zero: ZeroPlugin | None = None
+    _whole_state: dict | None = None
+
+    def create_accelerator_and_postprocess(self) -> None:
+        def make(deepspeed_plugin: Any = None, **options: Any) -> Accelerator:
+            if self._zero is not None and deepspeed_plugin is not None:
+                raise ValueError("Both zero= and TrainingArguments(deepspeed=...) give the ZeRO settings. Keep one.")
+            return Accelerator(zero_plugin=self._zero or deepspeed_plugin, **options)
+
+        with mock.patch.object(sys.modules["transformers.trainer"], "Accelerator", make):
+            super().create_accelerator_and_postprocess()
+        args, config, script = self.args, self.accelerator.zero_config, "TrainingArguments"
+        if args.n_gpu > 1:
+            raise ValueError(f"This process sees {args.n_gpu} GPUs. Start one process a GPU, with accelerate launch.")
+        steps = args.gradient_accumulation_steps if args.gradient_accumulation_steps != 1 else None
+        steps = hosts.accumulation(config, args.world_size, steps, args.per_device_train_batch_size, script)
+        args.gradient_accumulation_steps = steps or 1
+        clip = args.max_grad_norm if args.max_grad_norm != 1 else None  # the default gives way
+        clip = hosts.agreed("Gradient clipping", config.gradient_clipping, config.source, clip, script)
+        args.max_grad_norm = 1.0 if clip is None else clip
+
+    def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
+        """Sharding moves it, bucket by bucket. Below stage 3 it fits, and some trainers run it before that."""
+        if self.accelerator.zero_config.stage < 3 and hosts.engine_of(model) is None:
+            super()._move_model_to_device(model, device)
+
+    def _script_values(self) -> dict[str, Any]:
+        args = self.args
+        adam = {"betas": [args.adam_beta1, args.adam_beta2], "eps": args.adam_epsilon}
+        return adam | {"lr": args.learning_rate, "weight_decay": args.weight_decay, "warmup_max_lr": args.learning_rate}
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        config = self.accelerator.zero_config
+        if self.optimizer is None and config.sections.optimizer is not None:
+            params = [param for param in self.model.parameters() if param.requires_grad]
+            self.optimizer: Any = hosts.build_optimizer(
+                config.sections.optimizer, params, self._script_values(), config.source
+            )
+            vars(self.optimizer)["_from_config"] = True
+        return super().create_optimizer(*args, **kwargs)
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        config = self.accelerator.zero_config
+        if config.sections.scheduler is not None and not isinstance(self.lr_scheduler, hosts.WarmupSchedule):
+            if self.lr_scheduler is not None:
+                raise ValueError(f"Both {config.source} and the script define the scheduler. Remove one.")
+            steps = {
+                "total_num_steps": num_training_steps,
+                "warmup_num_steps": self.args.get_warmup_steps(num_training_steps),
+            }
+            script, optimizer = self._script_values() | steps, _inner(optimizer or self.optimizer)
+            self.lr_scheduler: Any = hosts.WarmupSchedule(optimizer, config.sections.scheduler, script, config.source)
+            self._created_lr_scheduler = True
+        return super().create_scheduler(num_training_steps, optimizer)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Leaves a plain model, as DDP does, unless it only fits sharded."""
+        result = super().train(*args, **kwargs)
+        self.accelerator.detach()
+        return result
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        hosts.barrier()
+        if self.accelerator._models and self.model not in self.accelerator._models:
+            self.accelerator.prepare_model(self.model)  # the stock loop does so only if no other model is prepared
+        return super().evaluation_loop(*args, **kwargs)
+
+    # Checkpoints: the model's usual files, and in a subfolder the optimizer with the masters.
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if (engine := hosts.engine_of(self.model)) is not None:
+            self._whole_state = hosts.stored_state_dict(engine, self.args.should_save, _saved_names(self.model))
+        try:
+            super().save_model(*args, **kwargs)
+        finally:
+            self._whole_state = None
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        super()._save(output_dir, self._whole_state if state_dict is None else state_dict)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        snapshot = hosts.Snapshot(hosts.runtime(self.accelerator.zero_config))
+        tree = {
+            "models": [snapshot.model(self.model, "models/0", adapter_only=True)],
+            "optimizers": [snapshot.optimizer(_inner(self.optimizer), [self.model])],
+            "scheduler": self.lr_scheduler.state_dict(),
+        }
+        snapshot.save(Path(output_dir, _FOLDER), tree)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not os.path.isdir(folder := Path(checkpoint, _FOLDER)):  # from a stock Trainer
+            return super()._load_optimizer_and_scheduler(checkpoint)
+        saved, optimizer = hosts.Checkpoint(hosts.runtime(self.accelerator.zero_config), folder), _inner(self.optimizer)
+        saved.check_model(self.model, saved.state["models"][0], "models/0")
+        saved.check_optimizer(optimizer, saved.state["optimizers"][0], [self.model])
+        saved.load_model(self.model, saved.state["models"][0], "models/0")
+        saved.load_optimizer(optimizer, saved.state["optimizers"][0], [self.model])
+        self.lr_scheduler.load_state_dict(saved.state["scheduler"])
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()  # rank 0 may still be writing it
+        super()._load_best_model()
+
+
+def _saved_names(model: Any) -> Any:
+    """Of a PEFT model's base, only what PEFT may save beside the adapters is gathered."""
+    if not isinstance(adapters := getattr(model, "peft_config", None), dict):
+        return lambda name: True
+    return lambda name: any(part in name for part in (*adapters, "bias", "embed", "lm_head", "wte", "shared", "prompt"))
