@@ -114,13 +114,25 @@ def leg(folder, start, stage, bucket_mb, kind, memory_format):
 @pytest.mark.parametrize("kind", ["adam", "adafactor"])
 def test_resume_on_2_then_3_then_1_ranks_with_other_layouts(kind, tmp_path):
     for world, start, stage, bucket_mb in [(2, 0, 2, 0.002), (3 if DEVICE == "cpu" else 2, 2, 3, 1), (1, 4, 1, 0.0005)]:
-        ranks.run(world, leg, folder=tmp_path, start=start, stage=stage, bucket_mb=bucket_mb, kind=kind, memory_format=stage == 3)
+        ranks.run(
+            world,
+            leg,
+            folder=tmp_path,
+            start=start,
+            stage=stage,
+            bucket_mb=bucket_mb,
+            kind=kind,
+            memory_format=stage == 3,
+        )
 
 
 def two_models():
     first, second = Tower(2).to(DEVICE), Tower(2).to(DEVICE)
     loose = nn.Parameter(torch.randn(3, device=DEVICE))
-    optimizers = adamw([*first.parameters(), *second.head.parameters(), loose]), MAKERS["sgd"](second.blocks.parameters())
+    optimizers = (
+        adamw([*first.parameters(), *second.head.parameters(), loose]),
+        MAKERS["sgd"](second.blocks.parameters()),
+    )
     engines = [zero_core.shard(first, optimizers[0], stage=3), zero_core.shard(second, *optimizers, stage=2)]
     return engines, optimizers, loose
 
@@ -203,7 +215,9 @@ def test_a_full_disk_on_one_rank_is_raised_on_all_and_loses_nothing(name, asynch
     engine.save(tmp_path / "old")
     before, files = snapshot(engine, optimizer), sorted(tmp_path.rglob("*"))
     train(engine.model, optimizer, [2])
-    full = mock.Mock(side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))) if dist.get_rank() else _write.save_file
+    full = (
+        mock.Mock(side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))) if dist.get_rank() else _write.save_file
+    )
     message = r"Nothing was saved.*\(rank 1\): OSError.*No space left"
     with mock.patch.object(_write, "save_file", full), pytest.raises(ZeroError, match=message):
         engine.save(tmp_path / name, asynchronous=asynchronous)
@@ -248,7 +262,12 @@ def survivors(folders):
         outcomes.add((steps, finished))
         engine.save(folder / "old")
         engine.save(folder / "new")
-        assert sorted(path.name[:4] for path in (*folder.iterdir(), *(folder / "old").iterdir())) == ["chec", "data", "new", "old"]
+        assert sorted(path.name[:4] for path in (*folder.iterdir(), *(folder / "old").iterdir())) == [
+            "chec",
+            "data",
+            "new",
+            "old",
+        ]
     assert outcomes == {(2, False), (3, False), (3, True)}
 
 

@@ -82,7 +82,9 @@ def test_norms_and_overflow(kernels, dtype):
 
 @pytest.mark.parametrize("order", [1.0, 2.0, float("inf")])
 def test_norms_of_mixed_dtypes_keep_their_order(order):
-    tensors = [torch.randn(7, device=DEVICE).to(d) for d in (torch.float32, torch.bfloat16, torch.float64, torch.float32)]
+    tensors = [
+        torch.randn(7, device=DEVICE).to(d) for d in (torch.float32, torch.bfloat16, torch.float64, torch.float32)
+    ]
     expected = torch.stack([tensor.double().norm(order) for tensor in tensors])
     torch.testing.assert_close(zero_kernels.norms(tensors, [None] * 4, order), expected, rtol=1e-6, atol=0)
 

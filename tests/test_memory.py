@@ -131,7 +131,9 @@ def test_gathered_weights_stay_at_a_few_units_in_backward():
 
 def hooks_of(model, optimizer):
     holders = [*model.modules(), optimizer, nn.modules.module, sys.modules["torch.optim.optimizer"]]
-    return [len(v) for holder in holders for k, v in vars(holder).items() if k.endswith("hooks") and isinstance(v, dict)]
+    return [
+        len(v) for holder in holders for k, v in vars(holder).items() if k.endswith("hooks") and isinstance(v, dict)
+    ]
 
 
 @pytest.mark.ranks(2)
