@@ -18,7 +18,8 @@ DEVICE = os.environ.get("ZERO_TEST_DEVICE", "cpu")
 TIMEOUT = float(os.environ.get("ZERO_TEST_TIMEOUT", 120))
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "zero_core", "pytest", "peft", "lightning", "accelerate"])
+_hosts = ["peft", "lightning", "accelerate"] if DEVICE == "cpu" else []  # they may start CUDA, which a fork cannot use
+_context.set_forkserver_preload(["torch", "torch._dynamo", "zero_core", "pytest", *_hosts])
 
 
 def free_port():

@@ -80,6 +80,16 @@ def test_norms_and_overflow(kernels, dtype):
         torch.testing.assert_close(actual, expected.float(), rtol=1e-5, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_absorb_takes_only_what_was_written(kernels, dtype):
+    dtypes(kernels, dtype)
+    master = torch.randn(9001, device=DEVICE)
+    expected, weight = master.clone(), master.to(dtype)
+    weight[::9] = expected[::9] = 7.0
+    kernels.absorb_(master, weight)
+    assert master.equal(expected)
+
+
 @pytest.mark.parametrize("order", [1.0, 2.0, float("inf")])
 def test_norms_of_mixed_dtypes_keep_their_order(order):
     tensors = [

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+import zero_kernels
+
 from ._collectives import Pending
 from ._coordinator import Phase
 from ._layout import lay_out
@@ -29,7 +31,10 @@ class Kind(NamedTuple):
 
 
 class Bucket:
-    """`shard` is this rank's part of the weights. It is a view of `flat` unless the bucket belongs to a unit."""
+    """`shard` is this rank's part of the weights. It is a view of `flat` unless the bucket belongs to a unit.
+
+    A trainable bucket of a unit keeps no 16-bit shard: its `shard` is the master, and each gather rounds it.
+    """
 
     def __init__(self, runtime: "Runtime", kind: Kind, slots: list[Slot]) -> None:
         """Moves the parameters in, with rank 0's values. All ranks call it, inside `_torch.internal()`."""
@@ -53,13 +58,14 @@ class Bucket:
         wire.broadcast_(exact)
 
         self.master: Tensor | None = None
-        if kind.master_dtype != self.dtype:  # a frozen master is only there to be saved, so it need not be near
+        shard_dtype = kind.master_dtype if self.trainable and self.unit is not None else self.dtype
+        if kind.master_dtype != shard_dtype:  # a frozen master is only there to be saved, so it need not be near
             self.master = exact[self.own].to(self.device if self.trainable else "cpu", copy=True)
         self.flat: Tensor | None = None
         if self.unit is None:
             self.flat = exact.to(self.dtype)
         else:
-            self.shard = exact[self.own].to(self.dtype, copy=True)
+            self.shard = exact[self.own].to(shard_dtype, copy=True)
             self.stand_in = exact.new_full((), torch.nan if self.dtype.is_floating_point else 0, dtype=self.dtype)
         for slot, place in zip(slots, places):
             slot.param.__class__ = slot.cls
@@ -69,6 +75,9 @@ class Bucket:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    def new_flat(self) -> Tensor:
+        return self.shard.new_empty(self.numel, dtype=self.dtype)
 
     def _cut(self) -> None:
         if self.unit is None:
@@ -93,7 +102,10 @@ class Bucket:
         """Keeps what was written to gathered stage-3 weights. Nothing tells whether anything was."""
         if self.unit is not None and self.exposed:
             assert self.flat is not None
-            self.shard.copy_(self.flat[self.own])
+            if self.shard.dtype == self.dtype:
+                self.shard.copy_(self.flat[self.own])
+            else:
+                zero_kernels.absorb_(self.shard, self.flat[self.own])
 
     def wait(self) -> None:
         if self.pending is not None:
@@ -103,7 +115,7 @@ class Bucket:
     def share(self, keep: bool) -> None:
         """Launches the gather of all ranks' shards into `flat`; unless `keep`, only for the others' sake."""
         self.wait()
-        flat = self.flat if keep and self.flat is not None else self.shard.new_empty(self.numel)
+        flat = self.flat if keep and self.flat is not None else self.new_flat()
         if self.unit is not None:
             flat[self.own] = self.shard
         self.pending = self.runtime.wire.all_gather_(flat)

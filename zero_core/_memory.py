@@ -40,8 +40,9 @@ def measure(owner: ShardedModel) -> Memory:
 
 def _tensors(owner: ShardedModel) -> Iterator[tuple[str, Tensor | None]]:
     for slot in owner.slots:
-        if slot.bucket is not None:
-            yield from (("weights", slot.bucket.flat), ("weights", slot.bucket.shard), ("masters", slot.bucket.master))
+        if (bucket := slot.bucket) is not None:
+            yield from (("weights", bucket.flat), ("masters", bucket.master))
+            yield "weights" if bucket.shard.dtype == bucket.dtype else "masters", bucket.shard
         if slot.bucket is None or not slot.at_home():
             yield "weights", slot.param
         yield "gradients", slot.param.grad

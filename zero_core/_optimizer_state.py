@@ -81,7 +81,7 @@ class OptimizerState:
 
     @staticmethod
     def _like_master(slot: Slot, value: Tensor) -> Tensor:
-        narrow = value.dtype in (slot.stored, slot.weight.dtype)  # made from the parameter, not from its master
+        narrow = value.dtype in (slot.stored, slot.param.dtype)  # made from the parameter, not from its master
         return value.to(slot.master.device, slot.master.dtype if narrow else value.dtype)
 
     def make_whole(self, params: set[Tensor], device: torch.device | None) -> None:

@@ -26,8 +26,8 @@ class Slot:
     """
 
     place: Place
-    weight: Tensor  # this rank's piece, in the compute dtype
-    master: Tensor  # the same at full precision; `weight` itself if that loses nothing
+    weight: Tensor  # this rank's piece of the bucket's shard
+    master: Tensor  # the same at full precision; `weight` itself if that has it
 
     def __init__(self, param: nn.Parameter, name: str, owner: "ShardedModel", loose: bool = False) -> None:
         self.param, self.name, self.owner = param, name, owner
@@ -111,8 +111,11 @@ class Slot:
 
     def set_master(self, whole: Tensor) -> None:
         """Keeps the full precision of a value that is about to be copied into the weight."""
-        if self.bucket is not None and self.master is not self.weight and whole.shape == self.place.shape:
+        bucket = self.bucket
+        if bucket is not None and self.master.dtype != bucket.dtype and whole.shape == self.place.shape:
             self.master.copy_(piece_of(whole, self.place))
+            if bucket.flat is not None:  # or the old weight would pass for a write
+                bucket.flat[bucket.own][self.place.local] = self.master
 
     def leave(self, value: Tensor) -> None:
         """Makes the parameter a plain one that holds `value`."""

@@ -175,7 +175,7 @@ class Window:
         if slot not in unit.bound and slot.at_home():
             slot.bind()
             unit.bound[slot] = key = _torch.storage_id(slot.param)
-            self.origins[key] = (slot, slot.weight.dtype)
+            self.origins[key] = (slot, slot.param.dtype)
         slot.param.__class__ = slot.cls
 
     def _release(self, unit: Unit) -> None:
@@ -223,7 +223,7 @@ class Window:
         bucket = slot.bucket
         assert bucket is not None and bucket.unit is not None
         if bucket.flat is None:  # only this rank's own part of it will be read
-            bucket.flat = bucket.shard.new_empty(bucket.numel)
+            bucket.flat = bucket.new_flat()
             bucket.flat[bucket.own] = bucket.shard
         slot.come_home(force=True)
         if not bucket.unit.pins:

@@ -16,7 +16,7 @@ import torch
 from . import _reference
 from ._segments import AdamSegment, AdamSettings
 
-__all__ = ["AdamSegment", "AdamSettings", "adam_", "backend", "norms"]
+__all__ = ["AdamSegment", "AdamSettings", "absorb_", "adam_", "backend", "norms"]
 
 _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -48,6 +48,11 @@ def adam_(segments: Sequence[AdamSegment]) -> None:
             batches[segment.grad.dtype, segment.weight.dtype].append(segment)
     for batch in batches.values():
         _implementation(batch[0].master).adam_(batch)
+
+
+def absorb_(master: torch.Tensor, weight: torch.Tensor) -> None:
+    """Takes into `master` the elements where `weight` is not its rounding. Both are 1-D, contiguous and not empty."""
+    _implementation(master).absorb_(master, weight)
 
 
 def norms(tensors: Sequence[torch.Tensor], factors: Sequence[torch.Tensor | None], order: float = 2.0) -> torch.Tensor:

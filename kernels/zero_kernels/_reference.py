@@ -13,10 +13,14 @@ def _scaled(tensor: torch.Tensor, factor: torch.Tensor | None) -> torch.Tensor:
     return wide if factor is None else wide * factor
 
 
+def absorb_(master: torch.Tensor, weight: torch.Tensor) -> None:
+    torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+
+
 def adam_(segments: Sequence[AdamSegment]) -> None:
     copies = [s for s in segments if s.weight is not s.master]
     for s in copies:
-        torch.where(s.master.to(s.weight.dtype) == s.weight, s.master, s.weight, out=s.master)
+        absorb_(s.master, s.weight)
     batches = defaultdict(list)
     for segment in segments:
         batches[segment.settings].append(segment)

@@ -130,6 +130,16 @@ def _roots(table, partial, out, BLOCK: tl.constexpr):  # type: ignore[no-untyped
     tl.store(out + tl.program_id(0), tl.sqrt_rn(tl.sum(total)))
 
 
+@triton.jit
+def _absorb(master, weight, numel, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = offsets < numel
+    narrow = tl.load(weight + offsets, mask=inside)
+    rounded = tl.load(master + offsets, mask=inside).to(narrow.dtype)
+    written = rounded.to(tl.float32) != narrow.to(tl.float32)
+    tl.store(master + offsets, narrow.to(tl.float32), mask=inside & written)
+
+
 @functools.lru_cache(maxsize=64)
 def _settings(s: AdamSettings) -> bytes:
     return _ADAM_FLOATS.pack(
@@ -153,6 +163,11 @@ def _upload(rows: bytearray, device: torch.device) -> torch.Tensor:
 
 def _current(device: torch.device) -> AbstractContextManager:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def absorb_(master: torch.Tensor, weight: torch.Tensor) -> None:
+    with _current(master.device):
+        _absorb[(-(-master.numel() // _ADAM_BLOCK),)](master, weight, master.numel(), _ADAM_BLOCK, num_warps=8)
 
 
 def adam_(segments: Sequence[AdamSegment]) -> None:
