@@ -19,7 +19,7 @@ import zero_core
 from zero_core import ZeroError, hosts
 
 from . import _state
-from ._plugin import ZeroPlugin, launch
+from ._plugin import ZeroPlugin, launch, stand_in_for_deepspeed
 
 Stock: Any = accelerate.Accelerator
 vars(accelerate.utils).update(
@@ -40,6 +40,12 @@ def _serving(method: Callable) -> Callable:
 
 def _inner(optimizer: Any) -> Any:
     return optimizer.optimizer if isinstance(optimizer, accelerate.optimizer.AcceleratedOptimizer) else optimizer
+
+
+class _StateWithPlugin(accelerate.state.AcceleratorState):
+    """Scripts that were written for DeepSpeed ask `state.deepspeed_plugin` whether to use DummyOptim."""
+
+    deepspeed_plugin = property(lambda self: vars(self).get("zero_stand_in"))
 
 
 class Accelerator(Stock):
@@ -64,7 +70,8 @@ class Accelerator(Stock):
         self.zero_plugin = zero_plugin or ZeroPlugin()
         self.zero_config = config = self.zero_plugin._resolved()
         self._pending: list[Optimizer] = []  # of the running prepare()
-        self._clipped = self._main_only = False
+        self._clipped: set[int] = set()  # by the script, since their optimizer's last step
+        self._main_only = False
 
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         wanted = (
@@ -89,6 +96,9 @@ class Accelerator(Stock):
             self.gradient_accumulation_steps = (
                 hosts.accumulation(config, self.num_processes, steps, None, "the script") or 1
             )
+            if config.sections.optimizer or config.sections.scheduler or launch().get("was_deepspeed"):
+                self.state.__class__ = _StateWithPlugin
+                self.state.zero_stand_in = stand_in_for_deepspeed(config, self.gradient_accumulation_steps)
 
     # Preparing
 
@@ -175,17 +185,18 @@ class Accelerator(Stock):
         return engine.no_sync() if engine else super().no_sync(model)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        if max_norm != float("inf"):
-            config, self._clipped = self.zero_config, True
+        if max_norm != float("inf") and (config := self.zero_config).gradient_clipping:
+            parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+            self._clipped.update(map(id, parameters))
             hosts.agreed("Gradient clipping", config.gradient_clipping, config.source, max_norm, "the script")
         return super().clip_grad_norm_(parameters, max_norm, norm_type)
 
     def _clip_as_configured(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> Any:
         def clip(loss: Any = None) -> Any:
-            if not self._clipped:
-                params = [param for group in optimizer.param_groups for param in group["params"]]
+            params = [param for group in optimizer.param_groups for param in group["params"]]
+            if not self._clipped.issuperset(map(id, params)):
                 nn.utils.clip_grad_norm_(params, self.zero_config.gradient_clipping or float("inf"))
-            self._clipped = False
+            self._clipped.difference_update(map(id, params))
             return loss
 
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -197,12 +208,18 @@ class Accelerator(Stock):
     pad_across_processes = _serving(Stock.pad_across_processes)
     wait_for_everyone = _serving(Stock.wait_for_everyone)
 
+    def main_process_first(self) -> contextlib.AbstractContextManager:
+        return self._in_turn(self.is_main_process)
+
+    def local_main_process_first(self) -> contextlib.AbstractContextManager:
+        return self._in_turn(self.is_local_main_process)
+
     @contextlib.contextmanager
-    def main_process_first(self) -> Iterator[None]:
-        if not self.is_main_process:
+    def _in_turn(self, first: bool) -> Iterator[None]:
+        if not first:
             self.wait_for_everyone()
         yield
-        if self.is_main_process:
+        if first:
             self.wait_for_everyone()
 
     def detach(self) -> None:

@@ -60,6 +60,7 @@ def _adapt(flags: Any, stock_file: Path) -> None:
             f"{path}: deepspeed_multinode_launcher {remote!r} is not supported. Set it to standard, and run this "
             "command on each machine with its --machine_rank."
         )
+    settings["was_deepspeed"] = kind == "DEEPSPEED" or bool(flags.use_deepspeed)
     settings["cpu"] |= flags.cpu or kind == "MULTI_CPU" or not torch.accelerator.is_available()
     processes = (
         flags.num_processes or stock.get("num_processes") or (1 if settings["cpu"] else torch.cuda.device_count())

@@ -70,6 +70,14 @@ class ZeroPlugin:
         return own.replace(**fields | given | {"source": source})
 
 
+def stand_in_for_deepspeed(config: ZeroConfig, steps: int) -> Any:
+    """What scripts read from a DeepSpeedPlugin. Changing it changes nothing."""
+    values = {"gradient_accumulation_steps": steps, "gradient_clipping": config.gradient_clipping}
+    sections = {name: s._asdict() for name in ("optimizer", "scheduler") if (s := getattr(config.sections, name))}
+    tree = values | sections | {"zero_optimization": {"stage": config.stage}}
+    return argparse.Namespace(**values, zero_stage=config.stage, deepspeed_config=tree)
+
+
 def use_cpu_ranks_without_a_gpu() -> None:
     """Accelerate starts several CPU ranks only as MULTI_GPU, and would then leave them unconnected."""
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available():

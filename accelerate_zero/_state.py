@@ -58,7 +58,8 @@ def save(accelerator: Any, output_dir: Any) -> Path:
 
     def remove_old(_: Any) -> None:
         if saving.exception() is None:
-            for old in _numbered(accelerator)[: -max(project.total_limit, 1)]:
+            others = [folder for folder in _numbered(accelerator) if folder != output_dir]
+            for old in others[: max(len(others) + 1 - project.total_limit, 0)]:
                 shutil.rmtree(old)
 
     if project.automatic_checkpoint_naming and project.total_limit is not None and accelerator.is_main_process:

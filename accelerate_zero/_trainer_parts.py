@@ -106,6 +106,17 @@ class ShardedTrainer(Base):
             self.accelerator.prepare_model(self.model)  # the stock loop does so only if no other model is prepared
         return super().evaluation_loop(*args, **kwargs)
 
+    # A callback may read the weights on rank 0 alone, and the Trainer's own collectives come after these two.
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        hosts.barrier()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        hosts.barrier()
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        hosts.barrier()
+        super()._save_checkpoint(*args, **kwargs)
+
     # Checkpoints: the model's usual files, and in a subfolder the optimizer with the masters.
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:

@@ -355,6 +355,23 @@ def head_replaced_and_embedding_resized(run):
     run.train(model, optimizer, 2)
 
 
+def one_tensor_of_a_bucket_resized(run):
+    model, optimizer = run.start()
+    block = model.blocks[1]
+    block.up.weight.data, block.up.bias.data = block.up.weight.data[:5].clone(), block.up.bias.data[:5].clone()
+    block.down.weight.data = block.down.weight.data[:, :5].clone()
+    run.train(model, optimizer, 2)
+
+
+def reparametrised_and_scripted(run):
+    net = Tower()
+    with warnings.catch_warnings(action="ignore"):
+        net.blocks[0] = torch.jit.script(net.blocks[0])
+    model, _ = run.start(net, make=None)
+    nn.utils.parametrizations.weight_norm(model.head)
+    run.train(model, run.add_optimizer(model, adamw(model.parameters())), 2)
+
+
 def cast_after_sharding(run):
     model, optimizer = run.start()
     model.double()
@@ -508,6 +525,18 @@ def optimizer_that_the_engine_was_not_told_of(run):
         schedule.step()
 
 
+def first_step_of_such_an_optimizer_raises(run):
+    model, _ = run.start(make=None)
+    run.optimizers.append(optimizer := adamw(model.parameters()))
+    run.backward(run.loss(model))
+    optimizer.param_groups[0]["betas"] = None
+    with pytest.raises(TypeError):
+        optimizer.step()
+    optimizer.param_groups[0]["betas"] = (0.9, 0.99)
+    optimizer.zero_grad()
+    run.train(model, optimizer, 2)
+
+
 # Gradients
 
 
@@ -639,6 +668,19 @@ def gradients_from_autograd_grad(run):
         for param, grad in zip(params, grads):
             param.grad = grad
         run.average()
+        run.step(optimizer)
+
+
+def local_gradients_added_or_copied_in(run):
+    model, optimizer = run.start()
+    for write in (torch.Tensor.add_, torch.Tensor.copy_):
+        run.backward(run.loss(model))
+        clip_grad_norm_(model.parameters(), 0.1)
+        params = list(model.head.parameters())
+        for param, grad in zip(params, torch.autograd.grad(run.loss(model), params)):
+            write(param.grad, grad)
+        run.average()
+        run.note(clip_grad_norm_(model.parameters(), 0.3))
         run.step(optimizer)
 
 
@@ -776,6 +818,28 @@ def old_weights_held_across_a_step(run):
         model.head.weight.data = old * 0.5
         run.train(model, optimizer, 1)
         run.note([old, model.head.weight])
+
+
+def weights_in_the_users_memory(run):
+    model, optimizer = run.start()
+    vector = nn.utils.parameters_to_vector(model.blocks.parameters()).detach()
+    nn.utils.vector_to_parameters(vector, model.blocks.parameters())
+    model.head.share_memory()
+    for _ in range(3):
+        run.train(model, optimizer, 1)
+        run.note([vector, model.head.weight.is_shared()])
+        vector.mul_(0.9)
+
+
+def noise_in_forward_only(run):
+    model, optimizer = run.start()
+    for _ in range(2):
+        clean = model.head.weight.data.clone()
+        model.head.weight.data = clean + 0.1
+        loss = run.loss(model)
+        model.head.weight.data = clean
+        run.backward(loss)
+        run.step(optimizer)
 
 
 def aliases_follow_and_write(run):

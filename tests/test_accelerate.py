@@ -124,8 +124,9 @@ def test_saving_uneven_evaluation_and_a_second_round(stage, tmp_path):
             outputs = [model(torch.ones(WIDTH, device=DEVICE)) for _ in range(1 + 2 * dist.get_rank())]
         results.append([accelerator.gather_for_metrics(outputs[-1])])
         accelerator.save_model(model, tmp_path)
-        if accelerator.is_main_process:
-            torch.save(model.state_dict(), tmp_path / "own.pt")
+        with accelerator.local_main_process_first():
+            if accelerator.is_main_process:
+                torch.save(model.state_dict(), tmp_path / "own.pt")
         accelerator.wait_for_everyone()
         assert_same([load_file(tmp_path / "model.safetensors"), torch.load(tmp_path / "own.pt")], [weights] * 2, 0)
         accelerator.free_memory()
@@ -170,6 +171,8 @@ def test_resume_is_bit_identical(stage, background, tmp_path):
     run("stopped", 2)
     assert_same(run("stopped", 1, resume=True), run("straight", 3), 0)
     assert sorted(os.listdir(tmp_path / "stopped" / "checkpoints")) == ["checkpoint_1", "checkpoint_2"]
+    run("stopped", 1)  # a new run in the old folder keeps its own checkpoint
+    assert sorted(os.listdir(tmp_path / "stopped" / "checkpoints")) == ["checkpoint_0", "checkpoint_2"]
 
 
 @pytest.mark.ranks(2)
@@ -211,6 +214,7 @@ def test_deepspeed_config_with_dummies():
         "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto", "warmup_type": "linear"}},
     }
     accelerator, model = accelerator_for(ZeroPlugin(config=config)), Tower()
+    assert "optimizer" in accelerator.state.deepspeed_plugin.deepspeed_config
     dummy = DummyOptim(model.parameters(), lr=0.02, weight_decay=0.1)
     objects = accelerator.prepare(model, dummy, data(), DummyScheduler(dummy, warmup_num_steps=4))
     actual = epoch(accelerator, *objects, clip=None)
@@ -228,6 +232,17 @@ def test_deepspeed_config_with_dummies():
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda ticks: max(ticks // 2 - 1, 0) / 4)  # two an update
     schedule._step_count = 1
     assert_same(actual[:3], epoch(stock, *stock.prepare(model, optimizer, data(), schedule))[:3])
+
+
+@pytest.mark.ranks(2)
+def test_configured_clipping_covers_what_the_script_leaves():
+    accelerator, models = accelerator_for(ZeroPlugin(gradient_clipping=0.01)), (Tower(1), Tower(1))
+    optimizers = [accelerator.prepare(model, torch.optim.SGD(model.parameters()))[1] for model in models]
+    accelerator.backward(models[0](models[1](torch.ones(WIDTH, device=DEVICE))).sum())
+    accelerator.clip_grad_norm_(models[1].parameters(), 0.01)
+    for model, optimizer in zip(models, optimizers):
+        optimizer.step()
+        assert nn.utils.get_total_norm([p.grad for p in model.parameters()]).item() == pytest.approx(0.01)
 
 
 # The Trainer of transformers
@@ -335,6 +350,20 @@ def test_seq2seq_evaluation_with_generation(stage, tmp_path):
         trainer.train()
         results[-1] += [history(trainer), trainer.state.log_history[-2]["eval_loss_of_tokens"]]
     assert_same(*results, 2e-5)
+
+
+@pytest.mark.ranks(2)
+def test_a_callback_reads_the_weights_on_rank_0_alone(tmp_path):
+    import transformers
+
+    def read(self, args, state, control, model, **_):
+        sums.extend([model.lm_head.weight.sum().item()] if dist.get_rank() == 0 and state.global_step else [])
+
+    trainer, sums = trainer_for(ZeroPlugin(3), new_model(), tmp_path), []
+    events = dict.fromkeys(("on_step_end", "on_evaluate", "on_save", "on_epoch_end"), read)
+    trainer.add_callback(type("Reads", (transformers.TrainerCallback,), events))
+    trainer.train()
+    assert dist.get_rank() or (len(sums), sums[-1]) == (9, trainer.model.lm_head.weight.sum().item())
 
 
 @pytest.mark.ranks(2)

@@ -106,19 +106,43 @@ def test_ranks_at_different_points():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("act", ["zero", "scale", "clip"])
+@pytest.mark.parametrize("act", ["zero", "scale", "mask", "clip"])
 def test_gradients_handled_differently_change_no_weight(act):
     run, model, optimizer = started()
     before = run.engines[model].full_state_dict()
     run.backward(run.loss(model))
     if act == "scale":
         model.head.bias.grad.mul_(1 + run.rank)
+    elif act == "mask":
+        model.head.bias.grad.mul_(run.batch(WIDTH))
     elif run.rank == 0:
         model.head.zero_grad() if act == "zero" else nn.utils.clip_grad_norm_(model.head.parameters(), 0.1)
     with pytest.raises(ZeroError, match=r"different versions of the gradient of head\..*same calls on every rank"):
         optimizer.step()
     assert all(value.equal(before[name]) for name, value in run.engines[model].full_state_dict().items())
     optimizer.zero_grad()
+    run.train(model, optimizer, 1)
+
+
+@pytest.mark.ranks(2)
+def test_writes_that_would_be_lost():
+    run, model, optimizer = started()
+    model.head.bias.grad = (own := torch.zeros(2, WIDTH, device=DEVICE))[0]
+    run.backward(run.loss(model))
+    own.zero_()
+    with pytest.raises(ZeroError, match=r"assigned to head.bias.grad has been written to since"):
+        optimizer.step()
+    optimizer.zero_grad()
+    optimizer.param_groups[0]["params"].append(model.head.bias)
+    with pytest.raises(ZeroError, match=r"head.bias is in the optimizer twice"):
+        optimizer.step()
+
+    run, model, optimizer = started(3)
+    loss = run.loss(model)
+    model.head.weight.data = model.head.weight.data + 1
+    run.loss(model)
+    with pytest.raises(ZeroError, match=r"head.weight.data was replaced between forward and backward"):
+        loss.backward()
     run.train(model, optimizer, 1)
 
 

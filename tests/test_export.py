@@ -1,6 +1,8 @@
 """The `plain-zero` command."""
 
+import contextlib
 import copy
+import io
 
 import pytest
 import torch
@@ -47,6 +49,15 @@ def test_peft_loads_it(options, tmp_path):
     model = get_peft_model(copy.deepcopy(base), LoraConfig(init_lora_weights=False, **options))
     state = exported(model, tmp_path, adapter_only=True)
     assert_same(PeftModel.from_pretrained(base, tmp_path / "out").state_dict(), state, 0)
+
+
+@pytest.mark.ranks(1)
+def test_trained_weights_that_an_adapter_leaves_out_are_named(tmp_path):
+    model = get_peft_model(llama(), LoraConfig())
+    model.model.model.norm.requires_grad_(True)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exported(model, tmp_path)
+    assert "not in it: base_model.model.model.norm.weight. --model models/0/. exports all" in printed.getvalue()
 
 
 def test_any_model_and_a_choice_among_several(tmp_path, capsys):

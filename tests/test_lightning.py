@@ -1,6 +1,6 @@
 """The Lightning strategies against Lightning's own DDP, in both of its class trees."""
 
-import importlib
+import importlib.util
 import logging
 import os
 import warnings
@@ -373,6 +373,23 @@ def test_from_ddp_to_zero_and_back(tmp_path):
         trainer_for("zero2").test(other, data(), tmp_path / "a.ckpt")
 
 
+class Wraps(Module):
+    def __init__(self, net=None):
+        super().__init__()
+        self.net = net or self.net
+        self._hparams["net"] = net  # as save_hyperparameters() does unless told to ignore it
+
+    def state_dict(self, *args, **kwargs):
+        return dict(super().state_dict(*args, **kwargs))
+
+
+@pytest.mark.ranks(2)
+def test_a_module_among_the_hyperparameters_and_a_state_dict_of_own(tmp_path):
+    _, module = fitted("zero3", lambda: Wraps(Tower()), lambda: [saver(tmp_path)], max_epochs=1)
+    trainer_for("zero2").test(other := Wraps(), data(), tmp_path / "last.ckpt", verbose=False, weights_only=False)
+    assert_same(other.state_dict(), module.state_dict(), 0)
+
+
 # Settings
 
 
@@ -390,6 +407,7 @@ def test_deepspeed_config():
         fitted(ZeroStrategy(config=config), gradient_clip_val=0.5)
     with pytest.raises(ValueError, match="stage is 3 in the DeepSpeed config, but 2 in the script"):
         ZeroStrategy(2, config)
+    assert ZeroStrategy(3, {"gradient_clipping": 1}).config.stage == 3
     with pytest.raises(ValueError, match="precision is bf16 in the DeepSpeed config, but fp16 in Lightning"):
         fitted(ZeroStrategy(config={"bf16": {"enabled": True}}), precision="16-true")
 
@@ -413,6 +431,7 @@ class CliModule(Module):
         super().__init__(dropout)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("jsonargparse"), reason="LightningCLI needs jsonargparse")
 @pytest.mark.ranks(2)
 def test_lightning_cli():
     from lightning.pytorch.cli import LightningCLI

@@ -172,3 +172,18 @@ def test_a_dropped_model_or_optimizer_is_freed(stage):
     del model
     gc.collect()
     assert live_bytes() == base and references[1]() is None
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_replaced_layer_is_freed(stage):
+    model, sizes = Tower(1, WIDTH).to(DEVICE), []
+    engine = zero_core.shard(model, stage=stage)
+    for _ in range(3):
+        model.head = nn.Linear(WIDTH, WIDTH).to(DEVICE)
+        engine.add_optimizer(optimizer := adamw(model.parameters()))
+        loss(model).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        sizes.append(live_bytes())
+    assert sizes[1] == sizes[2]

@@ -134,6 +134,21 @@ def test_reduce_dtype(dtype):
     assert model.weight.grad.float()[0, 0] == (512.5 if dtype == torch.float32 else 512)
 
 
+@pytest.mark.ranks(2)
+@STAGES
+def test_a_new_layer_and_a_cast_back_keep_full_precision(stage):
+    model, run = Tower().to(DEVICE), Run()
+    engine = zero_core.shard(model, **settings_for(stage, param_dtype=torch.bfloat16))
+    expected = engine.full_state_dict()
+    model.head = nn.Linear(WIDTH, 3).to(DEVICE)
+    expected |= copy.deepcopy(model.head.state_dict(prefix="head."))
+    for dtype in (torch.bfloat16, torch.float32):
+        (out := model(run.batch())).sum().backward()
+        assert out.dtype == model.head.weight.dtype == dtype
+        assert_same(engine.full_state_dict(), expected, 0)
+        model.float()
+
+
 def four_bit_tower(depth=3, width=64, storage=torch.uint8):
     import bitsandbytes as bnb
 

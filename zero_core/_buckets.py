@@ -69,7 +69,7 @@ class Bucket:
             self.stand_in = exact.new_full((), torch.nan if self.dtype.is_floating_point else 0, dtype=self.dtype)
         for slot, place in zip(slots, places):
             slot.param.__class__ = slot.cls
-            slot.bucket, slot.place, slot.storage = self, place, None
+            slot.bucket, slot.place, slot.storage, slot.original = self, place, None, None
         self._cut()
 
     @property
@@ -78,6 +78,12 @@ class Bucket:
 
     def new_flat(self) -> Tensor:
         return self.shard.new_empty(self.numel, dtype=self.dtype)
+
+    def open_own_part(self) -> None:
+        """Gives a released bucket a `flat` to write to, of which only this rank's part will be read."""
+        if self.flat is None:
+            self.flat = self.new_flat()
+            self.flat[self.own] = self.shard
 
     def _cut(self) -> None:
         if self.unit is None:
@@ -152,4 +158,10 @@ def exact_values(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:
         if bucket is not None and (bucket.unit is not None or bucket.master is not None):
             flat = bucket.runtime.coordinator.call(Phase.READ, bucket, "gather_exact")
         for slot in members:
-            yield slot, slot.place.in_bucket(flat) if flat is not None and slot.at_home() else slot.param.data
+            exact, current = slot.original if flat is None else slot.place.in_bucket(flat), slot.param.data
+            if flat is not None and slot.at_home():
+                yield slot, slot.place.in_bucket(flat)
+            elif exact is not None and exact.shape == current.shape:
+                yield slot, reconciled(exact.to(current.device), current, bucket and bucket.dtype)
+            else:
+                yield slot, current

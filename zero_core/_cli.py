@@ -3,15 +3,15 @@
 import argparse
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from ._checkpoint._export import export, models_in
+from ._checkpoint._export import export, models_in, optimizers_in
+from ._checkpoint._format import is_checkpoint
 from ._checkpoint._read import Files
 from ._errors import ZeroError
 
@@ -37,6 +37,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.set_defaults(run=_export)
 
     options = parser.parse_args(arguments)
+    if is_checkpoint(options.checkpoint / "zero"):  # a checkpoint-N of the Trainer of transformers
+        options.checkpoint /= "zero"
     try:
         options.run(options)
     except (ZeroError, OSError, SafetensorError) as error:
@@ -47,8 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _export(options: argparse.Namespace) -> None:
     dtype, file_bytes = _DTYPES.get(options.dtype), options.file_mb * 2**20
-    export(options.checkpoint, options.out.absolute(), options.model, dtype, file_bytes, options.trust)
-    print(f"Wrote {options.out}")
+    remarks = export(options.checkpoint, options.out.absolute(), options.model, dtype, file_bytes, options.trust)
+    print(f"Wrote {options.out}", *remarks, sep="\n")
 
 
 def _inspect(options: argparse.Namespace) -> None:
@@ -71,7 +73,7 @@ def _inspect(options: argparse.Namespace) -> None:
                 f"PEFT adapters {', '.join(library['adapters'])}" if "adapters" in library else "a transformers model"
             )
             print(f"  {what}{f' under {prefix}' if (prefix := library['prefix'].rstrip('.')) else ''}")
-    for path, saved in _optimizers(shared["state"], ""):
+    for path, saved in optimizers_in(shared["state"]):
         steps = [
             float(state["step"]) for state in saved["state"].values() if isinstance(state, dict) and "step" in state
         ]
@@ -80,11 +82,3 @@ def _inspect(options: argparse.Namespace) -> None:
         print(f"optimizer {path}: {saved['class']}, state for {len(saved['state'])} of {total} tensors{progress}")
     if isinstance(shared["state"], dict):
         print(f"entries: {', '.join(map(str, shared['state']))}")
-
-
-def _optimizers(tree: Any, path: str) -> Iterator[tuple[str, dict]]:
-    if isinstance(tree, dict) and {"class", "param_groups", "state"} <= tree.keys():
-        yield path.removeprefix("/"), tree
-    elif isinstance(tree, dict | list):
-        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from _optimizers(value, f"{path}/{key}")

@@ -132,7 +132,7 @@ class Coordinator:
         try:
             messages = self.wire.exchange((tuple(mine), len(replay), self._run.unwanted if self._run else 0))
         except LostPeer as error:
-            raise ZeroError(self._diagnose(mine)) from error
+            raise ZeroError(f"{self._diagnose(mine)} The backend said: {str(error).splitlines()[0]}") from error
         requests = [Request(*message[0]) for message in messages]
         winner, unanimous = min(requests), all(request == mine for request in requests)
 

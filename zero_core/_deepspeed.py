@@ -137,7 +137,9 @@ class _Values:
         return value and _DTYPES[str(value).removeprefix("torch.")]
 
 
-def read(config: str | os.PathLike | Mapping, source: str | None = None, quiet: bool = False) -> dict[str, Any]:
+def read(
+    config: str | os.PathLike | Mapping, source: str | None = None, quiet: bool = False, default_stage: int = 0
+) -> dict[str, Any]:
     """Fields of `ZeroConfig`."""
     is_path = isinstance(config, str | os.PathLike)
     source = source or (os.fspath(config) if is_path else "the DeepSpeed config")  # type: ignore[arg-type]
@@ -147,7 +149,7 @@ def read(config: str | os.PathLike | Mapping, source: str | None = None, quiet: 
         if value and value != "mean" and (not isinstance(value, Mapping) or typed(value.get("enabled", True))):
             raise ValueError(f"{source}: {key} is not supported: {REFUSED[key]}. Remove it or switch it off.")
 
-    stage = values.number(f"{_ZERO}stage", 0, 3) if f"{_ZERO}stage" in values.given else 0
+    stage = values.number(f"{_ZERO}stage", 0, 3) if f"{_ZERO}stage" in values.given else default_stage
     fields: dict[str, Any] = {} if stage is None else {"stage": max(stage, 1)}
     fields["offload_optimizer"] = _offloads(values, "offload_optimizer", "cpu_offload")
     # DeepSpeed too ignores offload_param below stage 3.

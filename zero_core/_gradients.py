@@ -5,6 +5,7 @@ works without a hook. One object serves all models on a process group, since one
 """
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -116,6 +117,19 @@ class Gradients:
         slot.watch()
         return self.arrive(slot, grad)
 
+    def contribute(self, piece: Piece, share: Tensor, replace: bool) -> bool:
+        """`grad += tensor` or `grad.copy_(tensor)`. The ranks' tensors may differ, so they are averaged."""
+        slot = SLOTS.get(piece.grad_of or 0)
+        if self.runtime.wire.world == 1 or slot is None or live(slot) is not piece:
+            return False
+        if replace:
+            if self._models or self._staged or self._owed or not self._editing:
+                self.before_edit()
+            piece.zeroed()
+            piece.unsent = None
+        self._hold(slot, self._claim(slot), share)
+        return True
+
     def expect_end(self) -> None:
         if (backward := _torch.backward_id()) not in self._backwards and backward != -1:
             self._backwards.add(backward)
@@ -140,8 +154,10 @@ class Gradients:
             if foreign is not None:
                 _refuse_unsupported(slot, foreign, keeps_graph=False)
                 self._hold(slot, piece, whole_gradient(foreign))
+                piece.source = (weakref.ref(_torch.base(foreign)), _torch.version(foreign))
             # GradScaler refuses fp16 gradients.
             slot.param.grad = Sharded.over(piece, piece.dtype if slot.param.grad_dtype is None else slot.param.dtype)
+        _refuse_lost_write(slot, piece)
         piece.contributed |= own
         return piece
 
@@ -275,12 +291,12 @@ class Gradients:
                 self._keep_budget(0)
                 last = everything or any(not model.no_sync for model in models)
                 if models or last or not self.runtime.window.in_forward:
-                    self.runtime.coordinator.call(Phase.BACKWARD_END if last else Phase.MICRO_END, self, "_publish")
+                    self.runtime.coordinator.call(Phase.BACKWARD_END if last else Phase.MICRO_END, self, "publish")
             finally:
                 self._finishing = False
 
-    def _publish(self) -> None:
-        """The skip-mask: a parameter has a `.grad` on every rank or on none."""
+    def publish(self) -> None:
+        """The skip-mask: a parameter has a `.grad` on every rank or on none. All ranks call it."""
         self.drain()
         self._serial += 1
         mine = {slot.id: piece for slot, piece in self._arrived.items() if live(slot) is piece}
@@ -314,6 +330,8 @@ class Gradients:
     def checked(self, slots: list[Slot]) -> list[Piece | None]:
         """Each slot's gradient, known to be the same one on every rank. All ranks call it."""
         pieces = [live(slot) for slot in slots]
+        for slot, piece in zip(slots, pieces):
+            _refuse_lost_write(slot, piece)
         self.runtime.ledger.check(pieces, lambda index: f"the gradient of {slots[index].name}")
         return pieces
 
@@ -323,6 +341,19 @@ def _wire_dtype(bucket: Bucket, wide: bool) -> torch.dtype:
     if wide or sum_dtype != torch.float32:
         return sum_dtype
     return bucket.slots[0].owner.config.reduce_dtype or bucket.dtype
+
+
+def _refuse_lost_write(slot: Slot, piece: Piece | None) -> None:
+    if (
+        piece
+        and piece.source
+        and (tensor := piece.source[0]()) is not None
+        and _torch.version(tensor) != piece.source[1]
+    ):
+        raise ZeroError(
+            f"A tensor that was assigned to {slot.name}.grad has been written to since, but its values were copied "
+            "into the shards, so the write is lost. Write to param.grad itself, and zero with zero_grad()."
+        )
 
 
 def _refuse_unsupported(slot: Slot, grad: Tensor, keeps_graph: bool) -> None:

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import _torch
 from ._checkpoint._read import Stored, piece_of
@@ -40,6 +41,14 @@ class Guard:
             with _torch.unguarded():
                 return func(*args, **(kwargs or {}))
         return _touch(func, args, kwargs or {})
+
+    def detach(self: Any) -> Any:
+        """`nn.Parameter(param)` calls this, and demands a result of the argument's own type."""
+        if sys._getframe(1).f_code is not nn.Parameter.__new__.__code__:
+            return Tensor.detach(self)
+        alias = Tensor.detach(self)
+        self.__class__ = SLOTS[id(self)].cls  # until its unit is released
+        return alias.as_subclass(type(self))
 
     # Copies get the parameter's own class.
 

@@ -14,7 +14,7 @@ from ._checkpoint._read import Stored
 from ._coordinator import Phase
 from ._errors import warn_once
 from ._slots import SLOTS
-from ._units import find_units
+from ._units import find_units, takes_hooks
 from ._window import Unit, Window
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def install(owner: "ShardedModel") -> contextlib.ExitStack:
     """Returns the undo."""
     model, config, undo = owner.model, owner.config, contextlib.ExitStack()
     add = undo.enter_context  # a hook's handle removes it on exit
-    for module in model.modules():
+    for module in filter(takes_hooks, model.modules()):
         if any(True for _ in module.parameters(recurse=False)):
             # This one also keeps the engine alive for as long as any module needs it.
             add(module.register_load_state_dict_pre_hook(Hook(_load_masters, owner)))
@@ -48,7 +48,7 @@ def install(owner: "ShardedModel") -> contextlib.ExitStack:
             add(module.register_forward_pre_hook(Hook(_match_norm_input))) if module.weight.is_cpu else None
     if config.stage == 3:
         _install_stage_3(owner, undo)
-    for module in (model, *model.children()):  # a training step may bypass the model's own forward
+    for module in filter(takes_hooks, (model, *model.children())):  # a training step may bypass the model itself
         if any(True for _ in module.parameters()):
             is_entry = module is model or type(model).forward is nn.Module.forward
             add(module.register_forward_pre_hook(Hook(_before_model, owner, is_entry), prepend=True, with_kwargs=True))
@@ -57,10 +57,9 @@ def install(owner: "ShardedModel") -> contextlib.ExitStack:
 
 def _before_model(owner: "ShardedModel", is_entry: bool, module: nn.Module, args: tuple, kwargs: dict) -> Any:
     if not torch.compiler.is_compiling() and (is_entry or not owner.scanned):
-        owner.scan()
-        owner.scanned = True
+        owner.before_forward()
     dtype = owner.config.param_dtype
-    if not is_entry or dtype not in (torch.bfloat16, torch.float16):
+    if not (is_entry and owner.casts_inputs) or dtype not in (torch.bfloat16, torch.float16):
         return None
 
     def needs_cast(x: Any) -> bool:

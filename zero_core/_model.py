@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import gc
 import weakref
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,7 +16,7 @@ from ._buckets import exact_values
 from ._coordinator import Phase, describe
 from ._errors import ZeroError
 from ._gradients import whole_gradient
-from ._placement import place
+from ._placement import cast_newcomers, place
 from ._runtime import Runtime
 from ._slots import SLOTS, Slot
 from ._window import Unit
@@ -43,6 +44,7 @@ class ShardedModel:
         self.units: dict[nn.Module, Unit] = {}
         self.optimizers: weakref.WeakKeyDictionary[ShardedOptimizer, None] = weakref.WeakKeyDictionary()
         self.no_sync = False
+        self.casts_inputs = config.param_dtype is not None  # until the user casts the model
         self.scanned = False  # by a forward, since the last backward or step
         self.hooks = contextlib.ExitStack()
         self._searched = -1
@@ -139,11 +141,16 @@ class ShardedModel:
                     stale = True
         return stale
 
-    def _search(self) -> None:
+    def _members(self) -> dict[Tensor, tuple[str, bool]]:
+        """The parameters that it has now, with their names, and whether they are loose."""
         found: dict[Tensor, tuple[str, bool]] = {p: (name, False) for name, p in self.model.named_parameters()}
         for number, optimizer in enumerate(self.optimizers):
             for index, param in enumerate(optimizer.params()):
                 found.setdefault(param, (f"optimizer{number}.param{index}", True))
+        return found
+
+    def _search(self) -> None:
+        found = self._members()
         self.slots = [slot for slot in self.slots if slot.id or slot.bucket or slot.param in found]
         for param, (name, loose) in found.items():
             if (slot := SLOTS.get(id(param))) is None:
@@ -153,6 +160,15 @@ class ShardedModel:
         order = {param: index for index, param in enumerate(found)}  # ranks may have come upon them at different times
         self.slots.sort(key=lambda slot: (not slot.id, slot.id or order.get(slot.param, -1)))
 
+    def before_forward(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.recover()
+        if self.scan() and self.config.param_dtype is not None:
+            with _torch.internal():
+                cast_newcomers(self)
+                self.casts_inputs = any(slot.param.dtype == self.config.param_dtype for slot in self.slots)
+        self.scanned = True
+
     def refresh(self, search: bool = False) -> None:
         """Gives new, unfrozen, resized or recast parameters a place. One rank alone may find that necessary."""
         self.scanned = False
@@ -160,7 +176,7 @@ class ShardedModel:
             self.runtime.coordinator.call(Phase.RELAYOUT, self, "_relayout")
 
     def _relayout(self, cast: bool = True) -> None:
-        self.runtime.gradients.drain()
+        self.runtime.gradients.publish()
         self.runtime.window.release_all()
         self.scan(search=True)
         changed = [slot for slot in self.slots if not slot.id or slot.departed()]
@@ -170,25 +186,43 @@ class ShardedModel:
             slot.id = slot.id or self.runtime.coordinator.register(slot)
         # requires_grad may differ between ranks, as when each runs another adapter.
         mine = [slot.id for slot in self.slots if slot.wants_training() and (slot in fresh or not slot.trainable)]
-        wanted = {key for keys in self.runtime.wire.exchange(mine) for key in keys}
-        moving = {*changed, *(slot for slot in self.slots if slot.id in wanted)}
+        if {slot.param for slot in self.slots if not slot.loose}.difference(self.model.parameters()):
+            self.live_optimizers()  # one that was dropped must not keep a replaced layer alive
+        members = self._members()
+        reports = self.runtime.wire.exchange((mine, [slot.id for slot in self.slots if slot.param not in members]))
+        wanted = {key for keys, _ in reports for key in keys}
+        gone = set.intersection(*(set(keys) for _, keys in reports))  # replaced layers
+        moving = {*changed, *(slot for slot in self.slots if slot.id in wanted or slot.id in gone)}
         moving |= {other for slot in moving if slot.bucket for other in slot.bucket.slots if other.owner is self}
+        for slot, value in exact_values([slot for slot in self.slots if slot.id in gone]):
+            self._restore(slot, value, None)
+        self.slots = [slot for slot in self.slots if slot.id not in gone]
         trainable = {slot for slot in moving if slot.trainable or slot.id in wanted}
         place(self, [slot for slot in self.slots if slot in moving], trainable, cast)
         self.hooks.close()
         self.hooks = _hooks.install(self)
 
-    def bring_home(self, slots: Iterable[Slot]) -> None:
-        """Makes the pieces current: takes in every write and every assignment to `param.data`."""
+    def bring_home(self, slots: list[Slot]) -> dict[Slot, tuple[Tensor, Tensor]]:
+        """Makes the pieces current: takes in every write and every assignment to `param.data`.
+
+        Returns the assigned tensors that the user still holds, each with the view of the bucket that it is to follow.
+        """
         self.runtime.window.release_all()
-        buckets = set()
-        for slot in slots:
-            if (bucket := slot.bucket) is not None:
-                buckets.add(bucket)
-                if not slot.at_home():
-                    self.runtime.window.bring_home(slot) if bucket.unit else slot.come_home(force=True)
+        away = [slot for slot in slots if not slot.at_home()]
+        sharing = Counter(_torch.storage_id(slot.param) for slot in away)
+        held = {slot for slot in away if _torch.holders(slot.param) > sharing[_torch.storage_id(slot.param)]}
+        guests = {slot: slot.param.data for slot in held}
+        buckets = {slot.bucket for slot in slots if slot.bucket}
+        for slot in away:
+            assert slot.bucket is not None
+            slot.bucket.open_own_part()
+            slot.come_home(force=True)
+        views = {slot: (guest, slot.param.data) for slot, guest in guests.items()}
+        for bucket in {slot.bucket for slot in away if slot.bucket and slot.bucket.unit and not slot.bucket.unit.pins}:
+            self.runtime.window.drop(bucket)
         for bucket in buckets:
             bucket.write_back()
+        return views
 
     # Leaving
 
@@ -213,7 +247,9 @@ class ShardedModel:
         grad = None if param.grad is None else whole_gradient(param.grad)
         slot.node = param.grad = None
         del SLOTS[id(param)]
-        if bucket is not None:
+        if slot.original is not None:
+            slot.leave(value)
+        elif bucket is not None:
             dtype = slot.stored if param.dtype == bucket.dtype else param.dtype
             slot.leave(value.to(device, dtype))
             self.runtime.window.forget(bucket)

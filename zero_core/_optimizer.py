@@ -1,8 +1,11 @@
 """Converts an optimizer in place: its `step()` agrees with the other ranks, updates the shards and shares them."""
 
 import functools
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -34,6 +37,8 @@ class ShardedOptimizer:
         self.state = OptimizerState(optimizer, sharding or Sharding.REPLICATED, self.runtime)
         self._label = f"step() of {type(optimizer).__name__} #{self.state.id}"
         self._loan: Loan | None = None
+        self._guests: dict[Slot, tuple[Tensor, Tensor]] = {}
+        self.caught_in: FrameType | None = None  # the first step() of an optimizer that was never added
         self._patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
         self._bare_step = _torch.bare_step(optimizer)
         self._undo = _torch.replace_step(optimizer, self.step)
@@ -95,6 +100,7 @@ class ShardedOptimizer:
     # The step
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
+        self.recover()
         if ShardedOptimizer.on_loan:
             return self._bare_step(*args, **kwargs)
         if not self.models and not self._rejoin():
@@ -115,6 +121,12 @@ class ShardedOptimizer:
             raise
         self.take_back()
         return result
+
+    def recover(self) -> None:
+        """Ends the loan of a caught step that raised, for which no hook runs."""
+        if self.caught_in and not any(frame is self.caught_in for frame, _ in traceback.walk_stack(None)):
+            self.caught_in = None
+            self.take_back(updated=False)
 
     def _rejoin(self) -> bool:
         """Its model was sharded again without it."""
@@ -156,9 +168,14 @@ class ShardedOptimizer:
         with _torch.internal():
             members = [(group, slot) for group, p in self.state.members() if (slot := SLOTS[id(p)]).trainable]
             slots = [slot for _, slot in members]
+            if len(set(slots)) < len(slots):
+                twice = next(slot.name for slot in slots if slots.count(slot) > 1)
+                raise ZeroError(
+                    f"{twice} is in the optimizer twice. List a tied parameter once, as model.parameters() does."
+                )
             self._require_same_groups(members)
             grads = runtime.gradients.checked(slots)
-            self.models[0].bring_home(slots)
+            self._guests = self.models[0].bring_home(slots)
             work: Work = {}
             for (group, slot), grad in zip(members, grads):
                 if grad is not None or self.state.sharding is Sharding.REPLICATED:
@@ -203,6 +220,10 @@ class ShardedOptimizer:
                 bucket.share(keep=bucket.flat is not None)
         for bucket in work:
             bucket.wait()
+        while self._guests:  # back to the memory that the user gave them
+            slot, (guest, updated) = self._guests.popitem()
+            slot.param.__class__, slot.data = slot.cls, None
+            slot.param.data = guest.copy_(updated)
         torch.autograd.graph.increment_version([i.slot.param for items in work.values() for i in items if i.grad])
 
 
@@ -217,12 +238,8 @@ def convert(optimizer: Optimizer, model: ShardedModel) -> ShardedOptimizer:
 # An optimizer that was never shown to the engine is converted when it first steps. That call is already on its way
 # into the optimizer's own code, so these global hooks put a loan around it.
 
-_caught: dict[int, int] = {}  # by id(): how many of its nested step() calls are open
-
 
 def before_any_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-    if id(optimizer) in _caught:
-        _caught[id(optimizer)] += 1
     if ShardedOptimizer.on_loan or id(optimizer) in CONVERTED:
         return None
     slots = (SLOTS.get(id(param)) for group in optimizer.param_groups for param in group["params"])
@@ -231,13 +248,12 @@ def before_any_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tu
     converted = convert(optimizer, slot.owner)
     rest, kwargs, _ = converted.take_closure(args[1:], kwargs)
     converted.lend(converted.agree())
-    _caught[id(optimizer)] = 1
+    converted.caught_in = sys._getframe(1)
     return (args[0], *rest), kwargs
 
 
 def after_any_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
-    if id(optimizer) in _caught:
-        _caught[id(optimizer)] -= 1
-        if not _caught[id(optimizer)]:
-            del _caught[id(optimizer)]
-            CONVERTED[id(optimizer)].take_back()
+    converted = CONVERTED.get(id(optimizer))
+    if converted is not None and converted.caught_in is sys._getframe(1):  # not that of a nested super().step()
+        converted.caught_in = None
+        converted.take_back()

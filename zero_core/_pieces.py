@@ -29,7 +29,7 @@ class Piece:
 
     __slots__ = (
         *("__weakref__", "runtime", "place", "dtype", "device", "key", "grad_of"),
-        *("local", "factor", "unsent", "norm", "history", "edits", "contributed"),
+        *("local", "factor", "unsent", "norm", "history", "edits", "contributed", "source"),
     )  # fmt: skip
 
     def __init__(
@@ -45,6 +45,7 @@ class Piece:
         self.history = 0
         self.edits: list[tuple[int, Edit | None]] = []  # since the last reduction; None if others cannot repeat it
         self.contributed = False
+        self.source: tuple[weakref.ref, int] | None = None  # the user's tensor that it replaced, and its version
 
     def raw(self) -> Tensor:
         if self.local is None:

@@ -14,7 +14,7 @@ from ._buckets import Bucket, Kind, exact_values
 from ._gradients import whole_gradient
 from ._layout import dense_stride, split_by_size
 from ._slots import Slot
-from ._units import find_units, resident_limit
+from ._units import find_units, resident_limit, takes_hooks
 from ._window import Unit
 
 if TYPE_CHECKING:
@@ -57,12 +57,13 @@ def place(owner: "ShardedModel", slots: list[Slot], trainable: set[Slot], cast: 
 
 def _kinds(owner: "ShardedModel", slots: list[Slot], trainable: set[Slot], cast: bool) -> Iterator[tuple[Slot, Any]]:
     config, model = owner.config, owner.model
-    uncast = {param for module in model.modules() if _matches_its_buffers(module) for param in module.parameters()}
+    scripted = {param for module in model.modules() if not takes_hooks(module) for param in module.parameters()}
+    castable = _castable(owner, slots) if cast else set()
     homes: dict[Tensor, nn.Module] = {}
     small = resident_limit(model.parameters(), config.resident_fraction) if config.stage == 3 else 0
     for module, whole in find_units(model, config) if config.stage == 3 else ():
         for param in module.parameters(recurse=whole):
-            if param.numel() > small:
+            if param.numel() > small and param not in scripted:
                 homes.setdefault(param, module)
 
     for slot in slots:
@@ -71,16 +72,15 @@ def _kinds(owner: "ShardedModel", slots: list[Slot], trainable: set[Slot], cast:
             if trains:
                 refuse_unusual(slot.name, param)
             continue
-        if slot.departed() or slot.bucket is None:
-            keeps_dtype = slot.bucket is not None and param.dtype != slot.bucket.dtype  # the user cast it
-            if keeps_dtype or slot.bucket is None:
-                slot.stored = param.dtype
-            if keeps_dtype:
-                owner.uncast.add(slot)
+        if slot.bucket is not None and param.dtype != slot.bucket.dtype:  # the user cast it
+            slot.stored = param.dtype
+            owner.uncast.add(slot)
+        elif slot.bucket is None and slot.original is None:
+            slot.stored = param.dtype
         dtype = master_dtype = slot.stored
         device = owner.device if owner.device is not None and not slot.departed() and not slot.loose else param.device
-        if dtype.is_floating_point and dtype.itemsize > 1 and not is_quantised(param):
-            if cast and config.param_dtype and not (slot.loose or param in uncast or slot in owner.uncast):
+        if _is_plain_float(param):
+            if config.param_dtype and slot in castable and slot not in owner.uncast:
                 dtype = config.param_dtype
             if trains:
                 widest = torch.promote_types(slot.stored, torch.float32)
@@ -90,6 +90,25 @@ def _kinds(owner: "ShardedModel", slots: list[Slot], trainable: set[Slot], cast:
         unit = owner.units.setdefault(homes[param], Unit()) if param in homes else None
         needs_bucket = trains or unit is not None or dtype != slot.stored
         yield slot, Kind(device, dtype, master_dtype, trains, unit) if needs_bucket else None
+
+
+def cast_newcomers(owner: "ShardedModel") -> None:
+    """A new layer must run before the ranks next meet and give it a bucket. Needs no communication."""
+    for slot in _castable(owner, [slot for slot in owner.slots if not slot.id and slot.bucket is None]):
+        if slot.param.dtype != owner.config.param_dtype and owner.casts_inputs:
+            slot.original, slot.stored = slot.param.data, slot.param.dtype
+            slot.param.data = slot.original.to(owner.config.param_dtype)
+            slot.watch()
+
+
+def _castable(owner: "ShardedModel", slots: list[Slot]) -> set[Slot]:
+    modules = filter(_matches_its_buffers, owner.model.modules()) if slots else ()
+    uncast = {param for module in modules for param in module.parameters()}
+    return {slot for slot in slots if _is_plain_float(slot.param) and not slot.loose and slot.param not in uncast}
+
+
+def _is_plain_float(param: Tensor) -> bool:
+    return param.is_floating_point() and param.itemsize > 1 and not is_quantised(param) and not is_unusual(param)
 
 
 def _matches_its_buffers(module: nn.Module) -> bool:

@@ -84,6 +84,13 @@ def _settled(tensors: Sequence[Any], edit: bool = False) -> list[Piece] | None:
     return pieces
 
 
+def _checksums(piece: Piece, operands: list) -> list[complex]:
+    """Shows it when ranks edit a gradient with different tensors. Scalars are left out: clipping must not wait."""
+    if piece.grad_of is None or piece.runtime.wire.world == 1:
+        return []
+    return [t.sum().item() for t in operands if isinstance(t, Tensor) and not isinstance(t, Sharded) and t.ndim]
+
+
 def _on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
     wholes: dict[Piece, Tensor] = {}
     originals: dict[int, Sharded] = {}
@@ -112,7 +119,7 @@ def _on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
     for piece in edited:
         new, values = piece.place.flattened(wholes[piece])[piece.place.mine], piece.values()
         values.copy_(torch.where(values.to(new.dtype) == new, values, new))  # what was not written keeps its precision
-        piece.edited(str(op), None)
+        piece.edited(f"{op}{_checksums(piece, _torch.tree_leaves((args, kwargs)))}", None)
     return _torch.tree_map_only(Tensor, lambda t: originals.get(id(t), t), result) if written else result
 
 
@@ -200,6 +207,10 @@ def _elementwise(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     piece, place = target.piece, target.piece.place
     if op is aten.add_.Tensor and piece.runtime.gradients.caught_stray(piece, args[0]):
         return target
+    if op in _LINEAR and type(args[0]) is not Sharded and getattr(args[0], "ndim", 0) and not args[0].is_sparse:
+        share = args[0] * (_LINEAR[op] * kwargs.get("alpha", 1))
+        if piece.runtime.gradients.contribute(piece, share.expand(place.shape), replace=op is aten.copy_.default):
+            return target
     _settled([target], edit=True)
 
     def cut(operand: Tensor) -> Tensor:
@@ -216,7 +227,9 @@ def _elementwise(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     local_args, local_kwargs = _torch.tree_map_only(Tensor, cut, (args, kwargs))
     op(piece.values(), *local_args, **local_kwargs)
     name, numbers = op.overloadpacket.__name__, [x for x in operands if not isinstance(x, Tensor)]
-    piece.edited(f"{name}{numbers}", (name, args, kwargs) if len(numbers) == len(operands) else None)
+    piece.edited(
+        f"{name}{numbers}{_checksums(piece, operands)}", (name, args, kwargs) if len(numbers) == len(operands) else None
+    )
     return target
 
 
@@ -230,6 +243,7 @@ def _foreach(op: Any, targets: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     return None
 
 
+_LINEAR = {aten.add_.Tensor: 1, aten.sub_.Tensor: -1, aten.copy_.default: 1}
 _FOREACH = {"add_", "sub_", "mul_", "div_", "neg_", "copy_", "lerp_", "clamp_min_", "clamp_max_"}
 _SPECIAL: dict[Any, Callable] = {
     aten._foreach_norm.Scalar: _norms,

@@ -39,6 +39,8 @@ class Slot:
         self.data: Tensor | None = None  # what we set `param.data` to; None while the user has set something else
         self.storage: weakref.ref | None = None  # of the last view into the bucket; alive while anyone holds an alias
         self.node: Any = None
+        self.assignments = 0  # to `param.data`, which change the values but not the version
+        self.original: Tensor | None = None  # of a new parameter that was cast before it got a bucket
         SLOTS[id(param)] = self
         self.watch()
 
@@ -68,6 +70,7 @@ class Slot:
 
     def point_at(self, data: Tensor) -> None:
         self.param.data = self.data = data
+        self._address = data.data_ptr()
 
     def alias(self) -> torch.UntypedStorage | None:
         return self.storage and self.storage()  # type: ignore[return-value]
@@ -83,31 +86,38 @@ class Slot:
         self.bucket.exposed = True
 
     def at_home(self) -> bool:
-        return self.bucket is None or (self.data is not None and self.param.is_set_to(self.data))
+        """False after `param.data = other`, and after `share_memory_()`, which moves a storage in place."""
+        if self.bucket is None:
+            return True
+        return self.data is not None and self.param.is_set_to(self.data) and self.data.data_ptr() == self._address
 
     def come_home(self, force: bool = False) -> None:
-        """After `param.data = other`: takes the new values into the bucket, which must be gathered.
+        """Takes the values of a parameter that is not at home into the bucket, which must be gathered.
 
-        Unless forced it waits while the old values are held elsewhere, as in `old = p.data; p.data = ema; ...`.
+        Unless forced it waits while the user holds either memory, as in `old = p.data; p.data = ema; ...`.
         """
-        assert self.bucket is not None
+        bucket, param = self.bucket, self.param
+        assert bucket is not None and bucket.flat is not None
         self.data = None
         self.watch()
         if self.departed():
             return
-        storage, param = self.alias(), self.param
-        restored = storage is param.untyped_storage() and param.stride() == self.place.stride
-        if not restored:
-            if storage is not None and not force:
+        view, storage = self.place.in_bucket(bucket.flat), self.alias()
+        if storage is not None and self.place.numel and storage.data_ptr() != view.data_ptr():
+            storage = self.storage = None  # moved
+        if storage is not param.untyped_storage() or param.stride() != self.place.stride:
+            if not force and (storage is not None or _torch.holders(param) > 1):
                 return
             if storage is not None:
-                self.bucket.reallocate()
-            assert self.bucket.flat is not None
-            self.place.in_bucket(self.bucket.flat).copy_(param)
+                bucket.reallocate()
+            self.place.in_bucket(bucket.flat).copy_(param)
+            self.assignments += 1
         self.bind()
 
     def exact_piece(self) -> Tensor:
-        return reconciled(self.master, self.weight)
+        if self.at_home():
+            return reconciled(self.master, self.weight)
+        return reconciled(self.master, self.place.flattened(self.param.data)[self.place.mine])
 
     def set_master(self, whole: Tensor) -> None:
         """Keeps the full precision of a value that is about to be copied into the weight."""
@@ -122,17 +132,17 @@ class Slot:
         param = self.param
         param.__class__ = self.cls
         param.data = value.new_empty_strided(value.shape, dense_stride(value)).copy_(value) if self.bucket else value
-        self.bucket = self.data = self.storage = None
+        self.bucket = self.data = self.storage = self.original = None
         for name in ("weight", "master"):
             vars(self).pop(name, None)
 
 
-def reconciled(master: Tensor, weight: Tensor) -> Tensor:
+def reconciled(master: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The master, except where the weight is not its rounding: there the user has written to the weight."""
     if master is weight:
         return master
     weight = weight.to(master.device)
-    return torch.where(master.to(weight.dtype) == weight, master, weight)
+    return torch.where(master.to(dtype or weight.dtype) == weight, master, weight)
 
 
 def _on_gradient(key: int, grads: tuple[Tensor | None]) -> tuple[None] | None:

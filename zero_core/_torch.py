@@ -94,6 +94,16 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def holders(tensor: Tensor) -> int:
+    """How many tensors are over its storage. Memory that other processes can see counts as one more."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1 + (tensor.is_cpu and storage.is_shared())
+
+
 def storage_id(tensor: Tensor) -> int:
     return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
 
@@ -156,9 +166,9 @@ def map_buffers(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Replaces each buffer; tied ones stay tied."""
     converted = {buffer: convert(buffer) for buffer in model.buffers()}
     for module in model.modules():
-        module._buffers.update(
-            {k: converted[b] for k, b in module._buffers.items() if b is not None and b in converted}
-        )
+        for name, buffer in list(module._buffers.items()):
+            if buffer is not None and converted.get(buffer, buffer) is not buffer:
+                module._buffers[name] = converted[buffer]
 
 
 def never_compiled(function: Callable) -> Callable:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor, nn
 
 from .config import ZeroConfig
@@ -10,6 +11,11 @@ from .config import ZeroConfig
 _RESIDENT_NUMEL = 2**17
 _LONG_SEQUENTIAL = 4  # layers with weights; a longer one is a stack of blocks, not a block
 _BLOCK_BUCKETS = 32  # a block larger than this many buckets is split into its children
+
+
+def takes_hooks(module: nn.Module) -> bool:
+    """TorchScript runs no hooks and asks no guard, so its parameters always stay gathered."""
+    return not isinstance(module, torch.jit.ScriptModule)
 
 
 def find_units(model: nn.Module, config: ZeroConfig) -> Iterator[tuple[nn.Module, bool]]:
@@ -26,7 +32,7 @@ def find_units(model: nn.Module, config: ZeroConfig) -> Iterator[tuple[nn.Module
         return long or (isinstance(module, nn.ModuleList) and layers > 0)
 
     def visit(module: nn.Module, in_stack: bool) -> Iterator[tuple[nn.Module, bool]]:
-        if module in seen or not sizes[module]:
+        if module in seen or not sizes[module] or not takes_hooks(module):
             return
         seen.add(module)
         whole = is_chosen(module) or (

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from . import _torch
 from ._buckets import Bucket
 from ._coordinator import Phase
+from ._errors import ZeroError
 from ._guard import Guard, guard_class
 from ._slots import SLOTS, Slot
 
@@ -50,6 +51,7 @@ class _SavedWeight(NamedTuple):
     dtype: torch.dtype
     geometry: tuple
     version: int | None
+    assignments: int
 
 
 class Window:
@@ -186,9 +188,10 @@ class Window:
         for bucket in unit.buckets:
             with bucket.lane.entered():
                 bucket.wait()
-                self._drop(bucket)
+                self.drop(bucket)
 
-    def _drop(self, bucket: Bucket) -> None:
+    def drop(self, bucket: Bucket) -> None:
+        """Keeps what was written, and frees the gathered weights unless they have to linger."""
         if bucket.exposed:
             for slot in bucket.slots:
                 if not slot.at_home():
@@ -205,7 +208,7 @@ class Window:
     def _sweep(self) -> None:
         for bucket in list(self._lingering) if self._lingering else ():
             if all(slot.alias() is None for slot in bucket.slots):
-                self._drop(bucket)
+                self.drop(bucket)
 
     def release_all(self) -> None:
         """Ends a pass. Units that are pinned stay."""
@@ -217,17 +220,6 @@ class Window:
                 for unit in [unit for unit in self._open if not unit.pins]:
                     self._release(unit)
                 self._sweep()
-
-    def bring_home(self, slot: Slot) -> None:
-        """Takes in a value that the user has assigned to `param.data`, whoever still holds the old one."""
-        bucket = slot.bucket
-        assert bucket is not None and bucket.unit is not None
-        if bucket.flat is None:  # only this rank's own part of it will be read
-            bucket.flat = bucket.new_flat()
-            bucket.flat[bucket.own] = bucket.shard
-        slot.come_home(force=True)
-        if not bucket.unit.pins:
-            self._drop(bucket)
 
     def unwind(self) -> None:
         """Leaves every scope, as before the weights change places."""
@@ -276,26 +268,32 @@ class Window:
                 version = _torch.version(slot.param)  # a tensor from `.data` has a counter of its own
                 shares_version = _torch.version(tensor) == version or dtype != slot.param.dtype
                 geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
-            return _SavedWeight(slot, tensor.dtype, geometry, version if shares_version else None)
+            return _SavedWeight(slot, tensor.dtype, geometry, version if shares_version else None, slot.assignments)
         if isinstance(tensor, Guard):
             slot = SLOTS[id(tensor)]
-            return _SavedWeight(slot, tensor.dtype, (slot.place.shape, slot.place.stride, 0), _torch.version(tensor))
+            geometry = (slot.place.shape, slot.place.stride, 0)  # type: ignore[assignment]
+            return _SavedWeight(slot, tensor.dtype, geometry, _torch.version(tensor), slot.assignments)
         return tensor.detach(), _torch.version(tensor)
 
     def unpack(self, saved: Any) -> Tensor:
         if type(saved) is tuple:
             _check_version(*saved)
             return saved[0]
-        slot, dtype, (shape, stride, offset), version = saved
+        slot, dtype, (shape, stride, offset), version, assignments = saved
         with _torch.internal():
             if version is not None:
                 _check_version(slot.param, version)
             bucket = slot.bucket
-            if bucket is None or bucket.unit is None or not slot.at_home():
+            if bucket is None or bucket.unit is None:
                 whole = slot.param.data
             else:
                 self._demand(bucket.unit)
                 whole = slot.place.in_bucket(bucket.flat)
+            if assignments != slot.assignments:
+                raise ZeroError(
+                    f"{slot.name}.data was replaced between forward and backward, and stage 3 no longer has the values "
+                    "that forward used. Assign it after backward, or use stage 2."
+                )
             whole = whole.to(dtype)
             return whole.as_strided(shape, stride, whole.storage_offset() + offset)
 

@@ -39,7 +39,7 @@ def make_config(config: ZeroConfig | Mapping | str | os.PathLike | None, **setti
     """From a config or a DeepSpeed file, and keywords. A keyword may fill in a file's "auto", but not contradict it."""
     if config is None or isinstance(config, ZeroConfig):
         return (config or ZeroConfig()).replace(**settings)
-    fields = read_deepspeed(config)
+    fields = read_deepspeed(config, default_stage=settings.get("stage", 0))
     for name in settings.keys() & fields.keys():
         agreed(name, fields[name] or None, fields["source"], settings[name], "the script")
     return ZeroConfig(**fields).replace(**settings)

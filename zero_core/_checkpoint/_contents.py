@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -35,7 +36,7 @@ class _WeightPiece(Piece):
     def values(self) -> Tensor:
         with _torch.internal():
             slot = SLOTS.get(id(self.param))
-            if slot is not None and slot.bucket is not None and slot.at_home():
+            if slot is not None and slot.bucket is not None and not slot.departed():
                 slot.bucket.write_back()
                 return slot.exact_piece().to(self.device, self.dtype)
             return self.place.flattened(self.param.data)[self.place.mine].to(self.dtype)
@@ -218,22 +219,25 @@ class Checkpoint:
             "the shapes differ for": [
                 f"{name} (saved {list(value.shape)}, now {shapes[name]})"
                 for name, value in saved.items()
-                if name in shapes and isinstance(value, Tensor) and list(value.shape) != shapes[name]
+                if name in shapes
+                and name not in base
+                and isinstance(value, Tensor)
+                and list(value.shape) != shapes[name]
             ],
         }
-        if found := [f"{problem} {_some(names)}" for problem, names in problems.items() if names]:
+        if found := [f"{problem} {some(names)}" for problem, names in problems.items() if names]:
             raise self.mismatch(f"is from another model: {'; '.join(found)}. Build the model as it was when saved.")
         current = _fingerprints(self.runtime, {name: mine[name] for name in base if name in mine})
         if changed := [name for name in current if current[name] != base[name]]:
             raise self.mismatch(
-                f"leaves out frozen or quantised weights, and was trained on another base: {_some(changed)} differ. "
+                f"leaves out frozen or quantised weights, and was trained on another base: {some(changed)} differ. "
                 "Load the same base weights, at the same precision, first."
             )
 
     def load_model(self, model: nn.Module, state: dict[str, Any], path: str) -> None:
         mine = model.state_dict(keep_vars=True)
         saved = {plain_name(name): value for name, value in state.items()} | self._buffers.get(path, {})
-        fitted = type(mine)((name, saved[plain_name(name)]) for name in mine if plain_name(name) in saved)
+        fitted = OrderedDict((name, saved[plain_name(name)]) for name in mine if plain_name(name) in saved)
         fitted._metadata = getattr(state, "_metadata", getattr(mine, "_metadata", None))  # type: ignore[attr-defined]
         model.load_state_dict(fitted, strict=False)
         self.runtime.coordinator.meet("loading a checkpoint")
@@ -251,7 +255,7 @@ class Checkpoint:
             resized = [name for name in own if name in loose and name in saved["loose"]]
             resized = [name for name in resized if saved["loose"][name].shape != loose[name].shape]
             if different := sorted({*own} ^ {*old["params"]}) or resized:
-                raise self.mismatch(f"holds an optimizer whose group {number} differs in {_some(different)}. {fix}")
+                raise self.mismatch(f"holds an optimizer whose group {number} differs in {some(different)}. {fix}")
 
     def load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any], models: Sequence[nn.Module]) -> None:
         names, loose = _names(optimizer, models)
@@ -278,5 +282,5 @@ def by_position(saved: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     }
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +16,14 @@ from .. import _torch
 from .._errors import ZeroError
 from .._layout import split_by_size
 from . import _format
-from ._contents import by_position, plain_name
+from ._contents import by_position, plain_name, some
 from ._read import Files
 
 
 def export(
     folder: Path, out: Path, model: str | None, dtype: torch.dtype | None, file_bytes: float, trusted: bool
-) -> None:
-    """`out` appears whole or not at all."""
+) -> list[str]:
+    """`out` appears whole or not at all. Returns what the user should know about it."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise ZeroError(f"{out} exists already. Name a new file or folder, or remove that one.")
     files = Files(folder)
@@ -33,9 +34,12 @@ def export(
     try:
         if out.suffix == ".ckpt":
             _write_ckpt(shared, partial, dtype)
+            lacks_base = any(notes["adapter_only"] and notes["base"] for notes in shared["models"].values())
+            remarks = ["It leaves out the frozen weights: load it with strict=False."] * lacks_base
         else:
-            _write_folder(shared, partial, model, dtype, file_bytes)
+            remarks = _write_folder(shared, partial, model, dtype, file_bytes)
         os.replace(partial, out)
+        return remarks
     finally:
         shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
 
@@ -57,7 +61,9 @@ def _dtype_of(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return dtype if dtype and tensor.is_floating_point() else tensor.dtype
 
 
-def _write_folder(shared: dict, out: Path, model: str | None, dtype: torch.dtype | None, file_bytes: float) -> None:
+def _write_folder(
+    shared: dict, out: Path, model: str | None, dtype: torch.dtype | None, file_bytes: float
+) -> list[str]:
     choices = {}
     for path, state in models_in(shared).items():
         notes = shared["models"][path]
@@ -65,19 +71,22 @@ def _write_folder(shared: dict, out: Path, model: str | None, dtype: torch.dtype
             name = path if len(notes["libraries"]) < 2 else f"{path}/{library['prefix'].rstrip('.')}"
             choices[name] = (state, library, notes["adapter_only"] and notes["base"])
         choices[f"{path}/."] = (state, {"prefix": "", "files": {}}, notes["adapter_only"] and notes["base"])
+    if not choices:
+        raise ZeroError("This checkpoint holds no model. Save the module itself, not its state_dict().")
     listed = [name for name in choices if not name.endswith("/.")]
     if model is None and len(listed) == 1:
         model = listed[0]
     if model not in choices:
-        raise ZeroError(f"Choose a model with --model. This checkpoint has: {', '.join(listed) or 'none'}.")
+        raise ZeroError(f"Choose a model with --model. This checkpoint has: {', '.join(listed)}.")
     state, library, base = choices[model]
     prefix = library["prefix"]
     tensors = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix) and isinstance(v, Tensor)}
     if "adapters" in library:
+        written: set[Tensor] = set()
         for adapter, config in library["adapters"].items():
             target = out if adapter == "default" or len(library["adapters"]) == 1 else out / Path(adapter).name
-            _write_adapter(target, adapter, json.loads(config), tensors, library["wrapped"], dtype)
-        return
+            written |= _write_adapter(target, adapter, json.loads(config), tensors, library["wrapped"], dtype)
+        return _left_out(shared, model, state, written)
     if library["files"] and any(name.startswith(prefix) for name in base or ()):
         raise ZeroError(
             "This checkpoint leaves out the frozen weights, so from_pretrained() could not use it. "
@@ -101,6 +110,22 @@ def _write_folder(shared: dict, out: Path, model: str | None, dtype: torch.dtype
     if len(runs) > 1:
         content = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index}
         (out / "model.safetensors.index.json").write_text(json.dumps(content, indent=2))
+    return _left_out(shared, model, state, set(tensors.values()))
+
+
+def _left_out(shared: dict, model: str, state: dict[str, Any], written: set[Tensor]) -> list[str]:
+    path = next(path for path in shared["models"] if f"{model}/".startswith(f"{path}/"))
+    trained = {str(name).rpartition(":")[2] for _, saved in optimizers_in(shared["state"]) for name in saved["state"]}
+    names = [name for name, value in state.items() if name in trained and value not in written]
+    return [f"These were trained too, and are not in it: {some(names)}. --model {path}/. exports all."] * bool(names)
+
+
+def optimizers_in(tree: Any, path: str = "") -> Iterator[tuple[str, dict]]:
+    if isinstance(tree, dict) and {"class", "param_groups", "state"} <= tree.keys():
+        yield path.removeprefix("/"), tree
+    elif isinstance(tree, dict | list):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from optimizers_in(value, f"{path}/{key}")
 
 
 def _save(tensors: dict[str, Tensor], path: Path, dtype: torch.dtype | None) -> None:
@@ -111,7 +136,7 @@ def _save(tensors: dict[str, Tensor], path: Path, dtype: torch.dtype | None) -> 
 
 def _write_adapter(
     out: Path, adapter: str, config: dict, tensors: dict[str, Tensor], wrapped: bool, dtype: torch.dtype | None
-) -> None:
+) -> set[Tensor]:
     """PEFT's files name a tensor as the wrapped model does, less the adapter's name."""
     if config["peft_type"] != "LORA":
         raise ZeroError(
@@ -129,6 +154,7 @@ def _write_adapter(
     out.mkdir(parents=True, exist_ok=True)
     (out / "adapter_config.json").write_text(json.dumps(config | {"inference_mode": True}, indent=2))
     _save(chosen, out / "adapter_model.safetensors", dtype)
+    return set(chosen.values())
 
 
 def _write_ckpt(shared: dict, out: Path, dtype: torch.dtype | None) -> None:

@@ -67,16 +67,22 @@ def write(runtime: Runtime, folder: Path, shared: Any, own: Any, asynchronous: b
     wait_for_saves(runtime)
     wire, failure = runtime.wire, f"Nothing was saved to {folder}, and what was there is unchanged"
     skeleton, tensors, sources = _take_out_tensors(shared)
+    objects, unpicklable = {}, None
+    try:  # while the others serve, since an object may hold a stage-3 module
+        objects[f"rank{wire.rank}.pt"] = _pickled(own)
+        objects |= {"shared.pt": _pickled(skeleton)} if wire.rank == 0 else {}
+    except Exception as error:
+        unpicklable = error
     runtime.coordinator.meet(f"saving to {folder.name}")
     # An existing folder is updated in place. A new one appears whole, so a search for the latest never finds half.
     root = folder if folder.is_dir() else folder.with_name(f".{folder.name}.partial")
     ledger_keys = {key: source.key for key, source in sources.items() if isinstance(source, Piece)}
     folder, root, data, ledger_keys = wire.send_to_all((folder, root, f"data-{secrets.token_hex(6)}", ledger_keys), 0)
     with together(wire, failure), _torch.internal():
-        objects = {f"rank{wire.rank}.pt": _pickled(own)}
+        if unpicklable is not None:
+            raise unpicklable
         chunks = [_chunk(key, runtime.ledger.find(name)) for key, name in ledger_keys.items()]
         if wire.rank == 0:
-            objects["shared.pt"] = _pickled(skeleton)
             chunks += [_chunk(key, source) for key, source in sources.items() if key not in ledger_keys]
         chunks = [chunk for chunk in chunks if length(chunk.span)]
         if asynchronous:
