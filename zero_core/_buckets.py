@@ -162,6 +162,6 @@ def exact_values(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:
             if flat is not None and slot.at_home():
                 yield slot, slot.place.in_bucket(flat)
             elif exact is not None and exact.shape == current.shape:
-                yield slot, reconciled(exact.to(current.device), current, bucket and bucket.dtype)
+                yield slot, reconciled(exact.to(current.device), current, bucket.dtype if bucket else None)
             else:
                 yield slot, current

@@ -26,12 +26,13 @@ if TYPE_CHECKING:
     from ._optimizer import ShardedOptimizer
 
 _SMALLEST_BUCKET = 2**20  # bytes
-_registrations = 0  # of parameters and submodules, anywhere: a model need not be searched while this stands still
+MODELS: weakref.WeakSet["ShardedModel"] = weakref.WeakSet()
 
 
-def note_registration(*_: Any) -> None:
-    global _registrations
-    _registrations += 1
+def note_registration(module: nn.Module, *_: Any) -> None:
+    """A global hook for new parameters and submodules. It spares each step a search of the whole model."""
+    for owner in MODELS:
+        owner.grown |= id(module) in owner.module_ids
 
 
 class ShardedModel:
@@ -47,7 +48,9 @@ class ShardedModel:
         self.casts_inputs = config.param_dtype is not None  # until the user casts the model
         self.scanned = False  # by a forward, since the last backward or step
         self.hooks = contextlib.ExitStack()
-        self._searched = -1
+        self.module_ids: set[int] = set()
+        self.grown = True
+        MODELS.add(self)
         # Several buckets even for a small model, or nothing would overlap.
         size = sum(p.numel() * (config.param_dtype or p.dtype).itemsize for p in model.parameters() if p.requires_grad)
         self.bucket_bytes = min(config.bucket_mb * 2**20, max(size / 8, _SMALLEST_BUCKET))
@@ -129,8 +132,7 @@ class ShardedModel:
         """Notices what the user did to the parameters, without communication. True if some need a new place."""
         stale = False
         with _torch.internal():
-            if search or self._searched != _registrations:
-                self._searched = _registrations
+            if search or self.grown:
                 self._search()
             for slot in self.slots:
                 if not slot.at_home():
@@ -150,7 +152,7 @@ class ShardedModel:
         return found
 
     def _search(self) -> None:
-        found = self._members()
+        found, self.module_ids, self.grown = self._members(), set(map(id, self.model.modules())), False
         self.slots = [slot for slot in self.slots if slot.id or slot.bucket or slot.param in found]
         for param, (name, loose) in found.items():
             if (slot := SLOTS.get(id(param))) is None:
@@ -240,7 +242,8 @@ class ShardedModel:
         self.slots, self.units, self.uncast, self.id = [s for s in self.slots if s.param in keep], {}, set(), 0
         self.runtime.models.discard(self)
         self.runtime.coordinator.forget_plans()
-        note_registration()  # another engine may share some of these parameters
+        for other in MODELS:  # it may share some of these parameters
+            other.grown = True
 
     def _restore(self, slot: Slot, value: Tensor, device: torch.device | None) -> None:
         param, bucket = slot.param, slot.bucket

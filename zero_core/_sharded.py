@@ -207,7 +207,7 @@ def _elementwise(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     piece, place = target.piece, target.piece.place
     if op is aten.add_.Tensor and piece.runtime.gradients.caught_stray(piece, args[0]):
         return target
-    if op in _LINEAR and type(args[0]) is not Sharded and getattr(args[0], "ndim", 0) and not args[0].is_sparse:
+    if op in _LINEAR and type(args[0]) in (Tensor, torch.nn.Parameter) and args[0].ndim and not args[0].is_sparse:
         share = args[0] * (_LINEAR[op] * kwargs.get("alpha", 1))
         if piece.runtime.gradients.contribute(piece, share.expand(place.shape), replace=op is aten.copy_.default):
             return target

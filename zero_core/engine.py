@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -17,7 +16,7 @@ from ._buckets import exact_values
 from ._checkpoint._contents import Checkpoint, Snapshot
 from ._coordinator import Phase
 from ._errors import ZeroError, announce
-from ._model import ShardedModel, note_registration
+from ._model import MODELS, ShardedModel, note_registration
 from ._optimizer_kinds import sharding_of
 from ._runtime import runtime_for
 from ._slots import SLOTS
@@ -49,8 +48,8 @@ def shard(
         sharding_of(optimizer, runtime.wire.world)
 
     owner = ShardedModel(model, config, runtime, device)
-    _GlobalHooks.hold(owner)
     owner.attach(_predecessors(owner), init)
+    _update_global_hooks(needed=True)
     engine = Engine(owner)
     converted = [_optimizer.convert(optimizer, owner) for optimizer in optimizers]
     _announce(owner, converted)
@@ -218,7 +217,7 @@ class Engine:
             runtime.gradients.settle([self._owner])
             runtime.coordinator.meet("detach()")
             self._owner.close(set(), optimizer_state, None if device is None else torch.device(device))
-            _GlobalHooks.drop()
+            _update_global_hooks(needed=any(owner.id for owner in MODELS))
 
 
 def _target_device(model: nn.Module, config: ZeroConfig) -> torch.device | None:
@@ -273,24 +272,15 @@ def _announce(owner: ShardedModel, optimizers: list[_optimizer.ShardedOptimizer]
         announce("; ".join(parts))
 
 
-class _GlobalHooks:
-    """Process-wide hooks that tell of new parameters and unknown optimizers, set only while a model is sharded."""
+_global_hooks: list[Any] = []
 
-    undo = contextlib.ExitStack()
-    users: weakref.WeakSet[ShardedModel] | None = None
 
-    @classmethod
-    def hold(cls, owner: ShardedModel) -> None:
-        if cls.users is None:
-            cls.users = weakref.WeakSet()
-            cls.undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(note_registration))
-            cls.undo.enter_context(nn.modules.module.register_module_module_registration_hook(note_registration))
-            cls.undo.enter_context(_torch.before_any_step(_optimizer.before_any_step))
-            cls.undo.enter_context(_torch.after_any_step(_optimizer.after_any_step))
-        cls.users.add(owner)
-
-    @classmethod
-    def drop(cls) -> None:
-        if cls.users is not None and not any(owner.id for owner in cls.users):
-            cls.undo.close()
-            cls.users = None
+def _update_global_hooks(needed: bool) -> None:
+    """They tell of new parameters and unknown optimizers, and are set only while a model is sharded."""
+    if needed and not _global_hooks:
+        _global_hooks.append(nn.modules.module.register_module_parameter_registration_hook(note_registration))
+        _global_hooks.append(nn.modules.module.register_module_module_registration_hook(note_registration))
+        _global_hooks.append(_torch.before_any_step(_optimizer.before_any_step))
+        _global_hooks.append(_torch.after_any_step(_optimizer.after_any_step))
+    while not needed and _global_hooks:
+        _global_hooks.pop().remove()
