@@ -165,18 +165,14 @@ def compare(program, stage, tolerance=1e-5, **settings):
 
 
 def live_bytes():
-    """The memory of all tensors that Python can reach, counted without asking the engine."""
+    """The storages of all tensors that Python can reach, added up without asking the engine."""
     gc.collect()
-    spans = set()
+    sizes = {}
     with torch._C.DisableTorchFunction():
-        for tensor in gc.get_objects():
-            plain = issubclass(type(tensor), torch.Tensor) and type(tensor).__name__ != "Sharded"
-            for item in (tensor, tensor.grad if tensor.is_leaf else None) if plain else ():
-                if item is not None and type(item).__name__ != "Sharded" and item.device.type == DEVICE:
-                    storage = item.untyped_storage()
-                    spans.add((storage.data_ptr(), storage.data_ptr() + storage.nbytes()))
-    total = reached = 0
-    for start, end in sorted(spans):
-        total += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return total
+        tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
+        for tensor in tensors + [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]:
+            has_memory = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            if has_memory and tensor.device.type == DEVICE and not torch._is_functional_tensor(tensor):
+                storage = tensor.untyped_storage()
+                sizes[storage.data_ptr()] = max(storage.nbytes(), sizes.get(storage.data_ptr(), 0))
+    return sum(sizes.values())

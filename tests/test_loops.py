@@ -15,10 +15,17 @@ NAMES = [
 
 
 @pytest.mark.ranks(2, 3, 1)
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("name", NAMES)
 def test_loop(name, stage):
     compare(getattr(loops, name), stage)
+
+
+@pytest.mark.ranks(2, 3, 1)
+@pytest.mark.parametrize("name", [name for name in NAMES if "no_sync" in inspect.getsource(getattr(loops, name))])
+def test_loop_at_stage_1(name):
+    """Outside no_sync, stage 1 runs the very code of stage 2."""
+    compare(getattr(loops, name), 1)
 
 
 @pytest.mark.ranks(2)

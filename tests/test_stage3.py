@@ -312,7 +312,8 @@ def test_meta_start_never_holds_the_whole_model():
             peaks.append(live_bytes() - base)
 
     zero_core.shard(model, stage=3, init=init)
-    assert max(peaks) < (1 / 2 + 3 / 24) * sum(param.nbytes for param in model.parameters())
+    # Half of it, and two gathered blocks, which this count sees twice: as a buffer and as parameters.
+    assert max(peaks) < (1 / 2 + 4.5 / 24) * sum(param.nbytes for param in model.parameters())
 
 
 @pytest.mark.ranks(2)

@@ -61,11 +61,11 @@ class Bucket:
         shard_dtype = kind.master_dtype if self.trainable and self.unit is not None else self.dtype
         if kind.master_dtype != shard_dtype:  # a frozen master is only there to be saved, so it need not be near
             self.master = exact[self.own].to(self.device if self.trainable else "cpu", copy=True)
-        self.flat: Tensor | None = None
+        self._flat: Tensor | torch.UntypedStorage | None = None
         if self.unit is None:
             self.flat = exact.to(self.dtype)
         else:
-            self.shard = exact[self.own].to(shard_dtype, copy=True)
+            self._shard = exact[self.own].to(shard_dtype, copy=True)
             self.stand_in = exact.new_full((), torch.nan if self.dtype.is_floating_point else 0, dtype=self.dtype)
         for slot, place in zip(slots, places):
             slot.param.__class__ = slot.cls
@@ -73,11 +73,27 @@ class Bucket:
         self._cut()
 
     @property
+    def flat(self) -> Tensor | None:
+        if isinstance(self._flat, torch.UntypedStorage):
+            return torch.empty(0, dtype=self.dtype, device=self.device).set_(self._flat)
+        return self._flat
+
+    @flat.setter
+    def flat(self, flat: Tensor | None) -> None:
+        # Resident weights are kept as bare memory. Their parameters have storages of their own over it, so a tool
+        # that adds up the storages of all live tensors would otherwise count them twice.
+        self._flat = flat.untyped_storage() if flat is not None and self.unit is None else flat
+
+    @property
+    def shard(self) -> Tensor:
+        return self._shard if self.unit is not None else self.flat[self.own]  # type: ignore[index]
+
+    @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
     def new_flat(self) -> Tensor:
-        return self.shard.new_empty(self.numel, dtype=self.dtype)
+        return torch.empty(self.numel, dtype=self.dtype, device=self.device)
 
     def open_own_part(self) -> None:
         """Gives a released bucket a `flat` to write to, of which only this rank's part will be read."""
@@ -86,12 +102,9 @@ class Bucket:
             self.flat[self.own] = self.shard
 
     def _cut(self) -> None:
-        if self.unit is None:
-            assert self.flat is not None
-            self.shard = self.flat[self.own]
+        shard = self.shard
         for slot in self.slots:
-            slot.weight = self.shard[slot.place.local]
-            slot.master = slot.weight if self.master is None else self.master[slot.place.local]
+            slot.cut(shard[slot.place.local])
 
     def reallocate(self) -> None:
         """Moves the weights to new memory, leaving the old to whoever holds it."""

@@ -176,7 +176,7 @@ class Gradients:
             self._keep_budget(slot.owner.bucket_bytes)
             again = slot in self._arrived  # a block that is used twice: its other parameters will come again too
             waiting = {s for s in bucket.slots if s.param.requires_grad and (again or s not in self._arrived)}
-            flat = bucket.shard.new_empty(bucket.numel, dtype=_wire_dtype(bucket, wide=False))
+            flat = torch.empty(bucket.numel, dtype=_wire_dtype(bucket, wide=False), device=bucket.device)
             staging = self._staged[bucket] = _Staging(flat, waiting)
         for part in (grad, piece.unsent):
             if part is not None:
@@ -210,7 +210,7 @@ class Gradients:
             self._land()
         staging = self._staged.get(bucket)
         if staging is None or staging.wide > wide:  # a sum is never rounded: it waits for its own request
-            staging, flat = None, bucket.shard.new_zeros(bucket.numel, dtype=dtype)
+            staging, flat = None, torch.zeros(bucket.numel, dtype=dtype, device=bucket.device)
         else:
             flat = self._staged.pop(bucket).flat.to(dtype)
         self._serial += 1

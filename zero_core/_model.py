@@ -201,6 +201,7 @@ class ShardedModel:
         self.slots = [slot for slot in self.slots if slot.id not in gone]
         trainable = {slot for slot in moving if slot.trainable or slot.id in wanted}
         place(self, [slot for slot in self.slots if slot in moving], trainable, cast)
+        self.units = {module: unit for module, unit in self.units.items() if unit.buckets}
         self.hooks.close()
         self.hooks = _hooks.install(self)
 

@@ -77,13 +77,21 @@ class Slot:
 
     def bind(self) -> None:
         """Makes the parameter a view of its bucket's gathered weights."""
-        assert self.bucket is not None and self.bucket.flat is not None
+        assert self.bucket is not None
         flat, place, storage = self.bucket.flat, self.place, self.alias()
+        assert flat is not None
         if storage is None:
             storage = _torch.own_storage(flat, place.offset, place.numel)
             self.storage = weakref.ref(storage)
         self.point_at(flat.new_empty(0).set_(storage, 0, place.shape, place.stride))
         self.bucket.exposed = True
+        if self.bucket.unit is None:
+            self.cut(place.flattened(self.param.data)[place.mine])
+
+    def cut(self, weight: Tensor) -> None:
+        assert self.bucket is not None
+        self.weight = weight
+        self.master = weight if self.bucket.master is None else self.bucket.master[self.place.local]
 
     def at_home(self) -> bool:
         """False after `param.data = other`, and after `share_memory_()`, which moves a storage in place."""
@@ -99,6 +107,7 @@ class Slot:
         bucket, param = self.bucket, self.param
         assert bucket is not None and bucket.flat is not None
         self.data = None
+        self.cut(bucket.shard[self.place.local])  # only the user may now keep the old storage alive
         self.watch()
         if self.departed():
             return
