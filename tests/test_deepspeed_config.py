@@ -90,6 +90,7 @@ def test_readings(given, fields):
         ('{"optimizer": {"type": "OneBitAdam"}}', "make the optimizer in the script"),
         ('{"optimizer": {"type": "Adam", "params": {"weight_dacay": 0}}}', "Did you mean 'weight_decay'"),
         ('{"optimizer": {"type": "Adam", "params": {"lr": "fast"}}}', "params.lr cannot be 'fast'"),
+        ('{"optimizer": {"type": "Adam", "params": {"lr": NaN}}}', "params.lr cannot be nan"),
         ('{"bf16": {"enabled": true}, "BF16": {"enabled": false}}', "sets 'bf16' twice"),
         ("{\n'bf16': {}}", "not valid JSON: .* at line 2, column 1"),
         ("", "not valid JSON"),

@@ -67,7 +67,8 @@ def checked(kind: str, name: Any, params: Any, source: str) -> Section | None:
         if key not in (keys := known[name].split()):
             raise ValueError(f"{source}: {name} has no parameter {key!r} here.{suggestion(key, keys)}")
         numbers = value if key == "betas" and isinstance(value, list) else [value]
-        valid = value in ("log", "linear") if key == "warmup_type" else all(isinstance(n, int | float) for n in numbers)
+        finite = all(isinstance(n, int | float) and 0 <= n < math.inf for n in numbers)
+        valid = value in ("log", "linear") if key == "warmup_type" else finite
         if (not valid and value != "auto") or (key == "bias_correction" and not value):
             raise ValueError(f"{source}: {kind}.params.{key} cannot be {value!r:.60}.")
     return Section(name, values)
