@@ -149,6 +149,16 @@ def test_a_new_layer_and_a_cast_back_keep_full_precision(stage):
         model.float()
 
 
+@pytest.mark.ranks(2)
+@STAGES
+def test_sharding_again_forgets_what_was_trainable(stage):
+    model = Tower().to(DEVICE).bfloat16()
+    first = zero_core.shard(model, **settings_for(stage))
+    assert first.memory()["masters"]
+    second = zero_core.shard(model.requires_grad_(False), **settings_for(stage))
+    assert not first.attached and not second.memory()["masters"]
+
+
 def four_bit_tower(depth=3, width=64, storage=torch.uint8):
     import bitsandbytes as bnb
 

@@ -199,7 +199,7 @@ class ShardedModel:
         for slot, value in exact_values([slot for slot in self.slots if slot.id in gone]):
             self._restore(slot, value, None)
         self.slots = [slot for slot in self.slots if slot.id not in gone]
-        trainable = {slot for slot in moving if slot.trainable or slot.id in wanted}
+        trainable = {slot for slot in moving if (slot.trainable and slot not in fresh) or slot.id in wanted}
         place(self, [slot for slot in self.slots if slot in moving], trainable, cast)
         self.units = {module: unit for module, unit in self.units.items() if unit.buckets}
         self.hooks.close()
