@@ -1,13 +1,18 @@
 """The kernels against torch's AdamW in float64. Without a GPU, the Triton code runs in Triton's interpreter."""
 
 import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import zero_kernels
 from ranks import DEVICE
-from zero_kernels import AdamSegment, AdamSettings, _reference
+from zero_kernels import AdamSegment, AdamSettings, _native, _reference
 
 SIZES = (1, 4096, 33, 9001, 40_000) + ((3_000_017,) if DEVICE == "cuda" else ())
 
@@ -24,7 +29,7 @@ def kernels(request):
 
 
 def dtypes(kernels, *pairs):
-    if DEVICE == "cpu" and kernels is not _reference and torch.bfloat16 in pairs:
+    if DEVICE == "cpu" and kernels.__name__.endswith("triton") and torch.bfloat16 in pairs:
         pytest.skip("Triton's interpreter does not round to bfloat16 as a GPU does")
 
 
@@ -101,6 +106,80 @@ def test_norms_of_mixed_dtypes_keep_their_order(order):
 
 def test_backend_is_triton_on_cuda_unless_switched_off(monkeypatch):
     device = torch.empty(0, device=DEVICE).device
-    assert zero_kernels.backend.__wrapped__(device) == ("triton" if DEVICE == "cuda" else "torch")
-    monkeypatch.setenv("PLAIN_ZERO_TRITON", "0")
+    assert zero_kernels.backend.__wrapped__(device) == ("triton" if DEVICE == "cuda" else "native")
+    monkeypatch.setenv("PLAIN_ZERO_TRITON" if DEVICE == "cuda" else "PLAIN_ZERO_NATIVE", "0")
     assert zero_kernels.backend.__wrapped__(device) == "torch"
+
+
+def awkward_segments(grad_dtype, weight_dtype, device, size=300_007):
+    """Every 16-bit pattern as a gradient and as a weight, and fp32 values of all magnitudes."""
+    random = torch.Generator().manual_seed(0)
+
+    def spread(low, high):
+        return torch.randn(size, generator=random) * 10 ** torch.empty(size).uniform_(low, high, generator=random)
+
+    master, grad, exp_avg, exp_avg_sq = (
+        spread(-9, 5),
+        spread(-25, 3).to(grad_dtype),
+        spread(-42, 1),
+        spread(-42, 1).abs(),
+    )
+    weight = master if weight_dtype is None else master.to(weight_dtype, copy=True)
+    for start, tensor in ((0, grad), (2**16, weight)):
+        if tensor.itemsize == 2:
+            tensor[start : start + 2**16] = torch.arange(2**16).to(torch.int16).view(tensor.dtype)
+    weight[-50:-40] = 3.0
+    tensors = [tensor.to(device) for tensor in (master, weight, grad, exp_avg, exp_avg_sq)]
+    segments = []
+    for index, part in enumerate((slice(0, 3), slice(3, 140_000), slice(140_000, size))):
+        master, weight, grad, *moments = (tensor[part] for tensor in tensors)
+        settings = AdamSettings(0.01, 0.9, 0.99, 1e-8, 0.1, index != 1, index == 2, 3.0 + index)
+        factor = torch.tensor(0.3, device=device) if index else None
+        segments.append(AdamSegment(master, weight if weight_dtype else master, grad, factor, *moments, settings))
+    return segments
+
+
+def results(segments):
+    return [
+        torch.cat([getattr(s, name).cpu() for s in segments]) for name in ("master", "weight", "exp_avg", "exp_avg_sq")
+    ]
+
+
+@pytest.mark.parametrize("weight_dtype", [None, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_cpu_kernel_matches_torch_and_its_variants_agree(grad_dtype, weight_dtype):
+    _reference.adam_(expected := awkward_segments(grad_dtype, weight_dtype, "cpu"))
+    found = []
+    for variant in range(_native.best_variant() + 1):
+        _native.adam_(segments := awkward_segments(grad_dtype, weight_dtype, "cpu"), variant)
+        found.append(results(segments))
+        torch.testing.assert_close(found[-1], found[0], atol=0, rtol=0, equal_nan=True)
+    master, weight, *moments = found[0]
+    torch.testing.assert_close(weight, master.to(weight.dtype), atol=0, rtol=0, equal_nan=True)
+    for actual, wanted in zip((master, *moments), results(expected)[:1] + results(expected)[2:]):
+        close = torch.isclose(actual, wanted, rtol=1e-4, atol=1e-30, equal_nan=True)
+        assert close.float().mean() > 0.999  # the rest cancel, or overflow a step earlier or later
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_cpu_kernel_and_the_triton_kernel_agree_bit_for_bit(dtype):
+    triton_kernels = pytest.importorskip("zero_kernels._triton")
+    dtypes(triton_kernels, dtype)
+    _native.adam_(on_cpu := awkward_segments(dtype, dtype, "cpu"))
+    triton_kernels.adam_(on_device := awkward_segments(dtype, dtype, DEVICE))
+    torch.testing.assert_close(results(on_device), results(on_cpu), atol=0, rtol=0, equal_nan=True)
+
+
+def test_without_a_compiler_the_install_works_and_the_log_says_so(tmp_path):
+    root, site = Path(__file__).parents[1], tmp_path / "site"
+    source = shutil.copytree(root, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "*.so", "outputs", "tests"))
+    script = "import torch, zero_kernels; print(zero_kernels.__file__, zero_kernels.describe(torch.device('cpu')))"
+    for compiler, expected in (("cc", "the CPU kernel ("), ("no-such-compiler", "reinstall plain-zero with a C")):
+        shutil.rmtree(site, ignore_errors=True)
+        environment = os.environ | {"CC": compiler, "PYTHONPATH": str(site)}
+        build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / compiler]
+        subprocess.run(build, cwd=source, env=environment, check=True, capture_output=True)
+        shutil.unpack_archive(next((tmp_path / compiler).iterdir()), site, "zip")
+        output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
+        assert str(site) in output and expected in output

@@ -169,6 +169,6 @@ def test_log_names_the_path_and_the_cost_of_an_unknown_optimizer():
     log.setLevel("WARNING")
     if torch.distributed.get_rank() == 0:
         assert "Normalised is not a known optimizer" in lines[0] and "zero_sharding" in lines[0]
-        assert f"AdamW by {'the Triton' if DEVICE == 'cuda' else 'torch'}" in lines[1]
+        assert f"AdamW by {'the Triton' if DEVICE == 'cuda' else 'the CPU'}" in lines[1]
     else:
         assert not lines

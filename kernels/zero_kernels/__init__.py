@@ -1,7 +1,7 @@
 """Fused updates and norms over lists of flat tensors. Knows nothing of ranks.
 
-Internal to plain-zero: these names may change. On CUDA each function is one Triton pass over all its tensors;
-elsewhere, or with `PLAIN_ZERO_TRITON=0`, torch's own fused operations give the same result.
+Internal to plain-zero: these names may change. On CUDA each function is one Triton pass over all its tensors, and on
+the CPU Adam is one pass in C. Where those are missing or switched off, torch's own fused operations serve.
 """
 
 import functools
@@ -13,17 +13,19 @@ from types import ModuleType
 
 import torch
 
-from . import _reference
+from . import _native, _reference
 from ._segments import AdamSegment, AdamSettings
 
-__all__ = ["AdamSegment", "AdamSettings", "absorb_", "adam_", "backend", "norms"]
+__all__ = ["AdamSegment", "AdamSettings", "absorb_", "adam_", "backend", "describe", "norms"]
 
 _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @functools.cache
 def backend(device: torch.device) -> str:
-    """Which implementation serves tensors on `device`: "triton" or "torch"."""
+    """Which implementation serves tensors on `device`: "triton", "native" or "torch"."""
+    if device.type == "cpu":
+        return "native" if os.environ.get("PLAIN_ZERO_NATIVE") != "0" and _native.library() else "torch"
     wanted = device.type == "cuda" and os.environ.get("PLAIN_ZERO_TRITON") != "0"
     if not wanted or importlib.util.find_spec("triton") is None:
         return "torch"
@@ -32,8 +34,17 @@ def backend(device: torch.device) -> str:
     return "triton" if _triton.works_on(device) else "torch"
 
 
+def describe(device: torch.device) -> str:
+    """The kernel that runs Adam on `device`, for the log."""
+    if backend(device) == "native":
+        return f"the CPU kernel ({_native.VARIANTS[_native.best_variant()]})"
+    if device.type == "cpu" and not _native.library():
+        return "torch's fused kernel (for the faster CPU kernel, reinstall plain-zero with a C compiler at hand)"
+    return "the Triton kernel" if backend(device) == "triton" else "torch's fused kernel"
+
+
 def _implementation(tensor: torch.Tensor) -> ModuleType:
-    if tensor.dtype not in _TRITON_DTYPES or backend(tensor.device) == "torch":
+    if tensor.dtype not in _TRITON_DTYPES or backend(tensor.device) != "triton":
         return _reference
     from . import _triton
 
@@ -45,9 +56,10 @@ def adam_(segments: Sequence[AdamSegment]) -> None:
     batches = defaultdict(list)
     for segment in segments:
         if segment.grad.numel():
-            batches[segment.grad.dtype, segment.weight.dtype].append(segment)
+            batches[segment.grad.dtype, segment.weight.dtype, segment.weight is segment.master].append(segment)
     for batch in batches.values():
-        _implementation(batch[0].master).adam_(batch)
+        master = batch[0].master
+        (_native if backend(master.device) == "native" else _implementation(master)).adam_(batch)
 
 
 def absorb_(master: torch.Tensor, weight: torch.Tensor) -> None:

@@ -4,9 +4,7 @@ A table has one row a tensor: 64-bit words (first block, length, addresses), the
 its row by binary search on the first word. Tables go up from pinned memory, so the host never waits.
 """
 
-import functools
 import logging
-import math
 import struct
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,11 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ._segments import AdamSegment, AdamSettings
+from ._segments import AdamSegment, adam_table
 
 _ADAM_BLOCK = 4096
 _NORM_BLOCK, _NORM_REPEATS = 4096, 8
-_ADAM_WORDS, _ADAM_FLOATS = struct.Struct("8q"), struct.Struct("10f")
 _NORM_WORDS = struct.Struct("4q")
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
@@ -51,9 +48,15 @@ def _factor(word):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _flushed(x):  # type: ignore[no-untyped-def]
+    return tl.where(tl.abs(x) < 1.1754943508222875e-38, 0.0, x)
+
+
+@triton.jit
 def _adam_block(  # type: ignore[no-untyped-def]
-    row, start, offsets, mask, GRAD: tl.constexpr, WEIGHT: tl.constexpr, ALIGNED: tl.constexpr
+    row, start, offsets, mask, GRAD: tl.constexpr, WEIGHT: tl.constexpr, COPY: tl.constexpr, ALIGNED: tl.constexpr
 ):
+    """The operations of adam.c, each rounded on its own, so that the two agree bit for bit."""
     master_at = _pointer(row + 2, start, tl.float32, ALIGNED) + offsets
     avg_at = _pointer(row + 5, start, tl.float32, ALIGNED) + offsets
     square_at = _pointer(row + 6, start, tl.float32, ALIGNED) + offsets
@@ -61,37 +64,43 @@ def _adam_block(  # type: ignore[no-untyped-def]
     grad = tl.load(_pointer(row + 4, start, GRAD, ALIGNED) + offsets, mask=mask).to(tl.float32)
     avg = tl.load(avg_at, mask=mask)
     square = tl.load(square_at, mask=mask)
-    if tl.float32 != WEIGHT:
+    if COPY:
         weight_at = _pointer(row + 3, start, WEIGHT, ALIGNED) + offsets
         weight = tl.load(weight_at, mask=mask).to(tl.float32)
         master = tl.where(master.to(WEIGHT).to(tl.float32) == weight, master, weight)
 
-    values = (row + 8).to(tl.pointer_type(tl.float32))  # in the order of _settings()
+    values = (row + 8).to(tl.pointer_type(tl.float32))  # in the order of adam_table()
     grad = grad * (_factor(row + 7) * tl.load(values)) + tl.load(values + 1) * master
-    avg += tl.load(values + 2) * (grad - avg)
-    square = tl.load(values + 3) * square + tl.load(values + 4) * grad * grad
-    denominator = tl.sqrt(square) * tl.load(values + 5) + tl.load(values + 6)
-    master = master * tl.load(values + 7) - tl.load(values + 8) * (avg / denominator)
+    avg = _flushed(avg + tl.load(values + 2) * (grad - avg))
+    square = _flushed(tl.load(values + 3) * square + tl.load(values + 4) * grad * grad)
+    denominator = tl.sqrt_rn(square) * tl.load(values + 5) + tl.load(values + 6)
+    master = master * tl.load(values + 7) - tl.load(values + 8) * tl.div_rn(avg, denominator)
 
     tl.store(master_at, master, mask=mask)
     tl.store(avg_at, avg, mask=mask)
     tl.store(square_at, square, mask=mask)
-    if tl.float32 != WEIGHT:
+    if COPY:
         tl.store(weight_at, master.to(WEIGHT), mask=mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _adam(  # type: ignore[no-untyped-def]
-    table, rows, GRAD: tl.constexpr, WEIGHT: tl.constexpr, ALIGNED: tl.constexpr, BLOCK: tl.constexpr
+    table,
+    rows,
+    GRAD: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    COPY: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     row = _find_row(table, rows, 13)
     start = (tl.program_id(0) - tl.load(row)) * BLOCK
     left = tl.load(row + 1) - start
     offsets = tl.arange(0, BLOCK)
     if left >= BLOCK:  # only an unmasked block gets 16-byte loads
-        _adam_block(row, start, offsets, None, GRAD, WEIGHT, ALIGNED)
+        _adam_block(row, start, offsets, None, GRAD, WEIGHT, COPY, ALIGNED)
     else:
-        _adam_block(row, start, offsets, offsets < left, GRAD, WEIGHT, ALIGNED)
+        _adam_block(row, start, offsets, offsets < left, GRAD, WEIGHT, COPY, ALIGNED)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -140,22 +149,6 @@ def _absorb(master, weight, numel, BLOCK: tl.constexpr):  # type: ignore[no-unty
     tl.store(master + offsets, narrow.to(tl.float32), mask=inside & written)
 
 
-@functools.lru_cache(maxsize=64)
-def _settings(s: AdamSettings) -> bytes:
-    return _ADAM_FLOATS.pack(
-        -1.0 if s.maximize else 1.0,
-        0.0 if s.decoupled else s.weight_decay,
-        1 - s.beta1,
-        s.beta2,
-        1 - s.beta2,
-        1 / math.sqrt(1 - s.beta2**s.step),
-        s.eps,
-        1 - s.lr * s.weight_decay if s.decoupled else 1.0,
-        s.lr / (1 - s.beta1**s.step),
-        0.0,  # pads the row to whole words
-    )
-
-
 def _upload(rows: bytearray, device: torch.device) -> torch.Tensor:
     table = torch.frombuffer(rows, dtype=torch.int64)
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
@@ -171,17 +164,11 @@ def absorb_(master: torch.Tensor, weight: torch.Tensor) -> None:
 
 
 def adam_(segments: Sequence[AdamSegment]) -> None:
-    rows, blocks, bits = bytearray(), 0, 0
-    for master, weight, grad, factor, exp_avg, exp_avg_sq, settings in segments:
-        numel = master.numel()
-        a, b, c, d, e = master.data_ptr(), weight.data_ptr(), grad.data_ptr(), exp_avg.data_ptr(), exp_avg_sq.data_ptr()
-        rows += _ADAM_WORDS.pack(blocks, numel, a, b, c, d, e, 0 if factor is None else factor.data_ptr())
-        rows += _settings(settings)
-        bits |= a | b | c | d | e
-        blocks += -(-numel // _ADAM_BLOCK)
+    rows, blocks, aligned = adam_table(segments, _ADAM_BLOCK)
+    master, weight, grad, *_ = segments[0]
+    options = _TYPES[grad.dtype], _TYPES[weight.dtype], weight is not master, aligned, _ADAM_BLOCK
     with _current(master.device):
-        table, types = _upload(rows, master.device), (_TYPES[grad.dtype], _TYPES[weight.dtype])
-        _adam[(blocks,)](table, len(segments), *types, bits % 16 == 0, _ADAM_BLOCK, num_warps=8)
+        _adam[(blocks,)](_upload(rows, master.device), len(segments), *options, num_warps=8, enable_fp_fusion=False)
 
 
 def norms(tensors: Sequence[torch.Tensor], factors: Sequence[torch.Tensor | None], order: float = 2.0) -> torch.Tensor:
