@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import os
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -148,8 +150,15 @@ def assert_same(actual, expected, tolerance=1e-5, path="records"):
         assert type(actual) is type(expected) and actual == expected, f"{path}: {actual!r} != {expected!r}"
 
 
+def offloading():
+    """In here `settings_for` offloads all that it can. ZERO_TEST_OFFLOAD=1 does so for the whole suite."""
+    return mock.patch.dict(os.environ, ZERO_TEST_OFFLOAD="1")
+
+
 def settings_for(stage, **settings):
     """Buckets of a few tensors, and at stage 3 nothing resident."""
+    if os.environ.get("ZERO_TEST_OFFLOAD"):
+        settings = {"offload_optimizer": True, "offload_params": stage == 3} | settings
     return {"stage": stage, "bucket_mb": 0.002, "resident_fraction": 0, "timeout": 60} | settings
 
 

@@ -14,10 +14,6 @@ from .config import ZeroConfig
 
 
 def check(model: nn.Module, config: ZeroConfig) -> None:
-    if config.offload_optimizer or config.offload_params:
-        raise NotImplementedError(
-            "plain-zero cannot offload to the CPU yet. Switch offloading off; stage 3 holds the least on each device."
-        )
     if config.gradient_clipping or (config.gradient_accumulation_steps or 1) > 1:
         raise ZeroError(
             f"{config.source or 'The config'} sets gradient clipping or accumulation, which only a host (Lightning, "

@@ -9,11 +9,12 @@ from torch import Tensor
 
 import zero_kernels
 
+from . import _host
 from ._collectives import Pending
 from ._coordinator import Phase
 from ._layout import lay_out
 from ._slots import Slot, reconciled
-from ._streams import Lane
+from ._streams import Lane, Mark
 
 if TYPE_CHECKING:
     from ._runtime import Runtime
@@ -28,23 +29,29 @@ class Kind(NamedTuple):
     master_dtype: torch.dtype  # the same as `dtype` if there is no separate master
     trainable: bool
     unit: "Unit | None"  # None for weights that stay gathered
+    offloaded: bool  # the masters, gradients and optimizer state are in host memory
+    streamed: bool  # so is the shard, of a bucket in a unit
 
 
 class Bucket:
     """`shard` is this rank's part of the weights. It is a view of `flat` unless the bucket belongs to a unit.
 
-    A trainable bucket of a unit keeps no 16-bit shard: its `shard` is the master, and each gather rounds it.
+    A trainable bucket of a unit keeps no 16-bit shard: its `shard` is the master, and each gather rounds it. Not so
+    an offloaded one, whose master is separate in any dtype unless the shard is in host memory too.
     """
 
     def __init__(self, runtime: "Runtime", kind: Kind, slots: list[Slot]) -> None:
         """Moves the parameters in, with rank 0's values. All ranks call it, inside `_torch.internal()`."""
         self.runtime, self.slots = runtime, slots
         self.id = runtime.coordinator.register(self)
-        self.device, self.dtype, _, self.trainable, self.unit = kind
+        self.device, self.dtype, _, self.trainable, self.unit, self.offloaded, self.streamed = kind
         self.exposed = False  # whether users can have written to `flat`
         self.wanted = False  # whether this rank, not another, asked for the next gather
         self.pending: Pending | None = None
         self.lane = Lane(self.device)  # on which `flat` was last gathered
+        self.gradient_memory = {slot: _host.Reusable() for slot in slots if self.offloaded}
+        self.landed: Mark | None = None  # the end of the last copy into that memory
+        self._fetched: Tensor | None = None  # the streamed shard as `flat` got it, to tell whether it was written to
 
         wire, values = runtime.wire, dict(exact_values(slots))
         places = lay_out([values[slot] for slot in slots], wire.rank, wire.world)
@@ -58,19 +65,30 @@ class Bucket:
         wire.broadcast_(exact)
 
         self.master: Tensor | None = None
-        shard_dtype = kind.master_dtype if self.trainable and self.unit is not None else self.dtype
-        if kind.master_dtype != shard_dtype:  # a frozen master is only there to be saved, so it need not be near
+        shard_dtype = kind.master_dtype if self.trainable and self.unit and not self.offloaded else self.dtype
+        if self.offloaded and not (self.streamed and kind.master_dtype == shard_dtype):
+            self.master = self._in_host_memory(exact[self.own])
+        elif kind.master_dtype != shard_dtype:  # a frozen master is only there to be saved, so it need not be near
             self.master = exact[self.own].to(self.device if self.trainable else "cpu", copy=True)
         self._flat: Tensor | torch.UntypedStorage | None = None
         if self.unit is None:
             self.flat = exact.to(self.dtype)
         else:
-            self._shard = exact[self.own].to(shard_dtype, copy=True)
+            shard = exact[self.own].to(shard_dtype, copy=True)
+            self._shard = self._in_host_memory(shard) if self.streamed else shard
             self.stand_in = exact.new_full((), torch.nan if self.dtype.is_floating_point else 0, dtype=self.dtype)
         for slot, place in zip(slots, places):
             slot.param.__class__ = slot.cls
             slot.bucket, slot.place, slot.storage, slot.original = self, place, None, None
         self._cut()
+
+    def _in_host_memory(self, values: Tensor) -> Tensor:
+        return _host.zeros(len(values), values.dtype, self.device).copy_(values)
+
+    def new_state(self, slot: Slot) -> Tensor:
+        """Zeros like the slot's master."""
+        like = slot.master
+        return _host.zeros(len(like), like.dtype, self.device) if self.offloaded else torch.zeros_like(like)
 
     @property
     def flat(self) -> Tensor | None:
@@ -83,6 +101,8 @@ class Bucket:
         # Resident weights are kept as bare memory. Their parameters have storages of their own over it, so a tool
         # that adds up the storages of all live tensors would otherwise count them twice.
         self._flat = flat.untyped_storage() if flat is not None and self.unit is None else flat
+        if flat is None:
+            self._fetched = None
 
     @property
     def shard(self) -> Tensor:
@@ -100,6 +120,7 @@ class Bucket:
         if self.flat is None:
             self.flat = self.new_flat()
             self.flat[self.own] = self.shard
+            self._fetched = self.flat[self.own].clone() if self.streamed else None
 
     def _cut(self) -> None:
         shard = self.shard
@@ -118,10 +139,14 @@ class Bucket:
             slot.bind()
 
     def write_back(self) -> None:
-        """Keeps what was written to gathered stage-3 weights. Nothing tells whether anything was."""
+        """Keeps what was written to gathered stage-3 weights. Only comparing tells whether anything was."""
         if self.unit is not None and self.exposed:
             assert self.flat is not None
-            if self.shard.dtype == self.dtype:
+            if self._fetched is not None:
+                self.wait()
+                if not self._fetched.view(torch.int64).equal(self.flat[self.own].view(torch.int64)):
+                    self.shard.copy_(self._fetched.copy_(self.flat[self.own]))
+            elif self.shard.dtype == self.dtype:
                 self.shard.copy_(self.flat[self.own])
             else:
                 zero_kernels.absorb_(self.shard, self.flat[self.own])
@@ -135,13 +160,29 @@ class Bucket:
         """Launches the gather of all ranks' shards into `flat`; unless `keep`, only for the others' sake."""
         self.wait()
         flat = self.flat if keep and self.flat is not None else self.new_flat()
-        if self.unit is not None:
-            flat[self.own] = self.shard
-        self.pending = self.runtime.wire.all_gather_(flat)
+        if self.streamed:
+            self.pending = self._stream_in(flat, keep)
+        else:
+            if self.unit is not None:
+                flat[self.own] = self.shard
+            self.pending = self.runtime.wire.all_gather_(flat)
         if keep:
             self.flat, self.lane = flat, self.lane if self.lane.is_current() else Lane(self.device)
         else:
             self.wait()
+
+    def _stream_in(self, flat: Tensor, keep: bool) -> Pending:
+        link, fetched = self.runtime.offload(self.device).inward, torch.empty_like(flat[self.own])
+        with link.after(Mark(self.device)):
+            link.copy(flat[self.own], link.copy(fetched, self.shard))
+            gather = self.runtime.wire.all_gather_(flat)
+        self._fetched, copied = fetched if keep else self._fetched, link.last
+
+        def finish() -> Tensor:
+            copied.synchronize()  # the host, because it may write to the shard next
+            return gather.wait()
+
+        return Pending(finish)
 
     # Requests that the coordinator has every rank carry out.
 

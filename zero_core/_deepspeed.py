@@ -22,7 +22,7 @@ _STAGE_3 = """prefetch_bucket_size param_persistence_threshold model_persistence
 max_reuse_distance gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save module_granularity_threshold
 use_all_reduce_for_fetch_params allgather_sequential"""
 _OFFLOAD_TUNING = """nvme_path buffer_count buffer_size max_in_cpu pin_memory pipeline_read pipeline_write fast_init
-ratio super_offload cpuadam_cores_perc"""
+super_offload cpuadam_cores_perc"""
 
 HONOURED = {
     *_keys("", "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"),
@@ -32,6 +32,7 @@ HONOURED = {
     *_keys(
         _ZERO, "stage cpu_offload cpu_offload_param cpu_offload_params offload_optimizer.device offload_param.device"
     ),
+    f"{_ZERO}offload_optimizer.ratio",
 }
 NOT_NEEDED = {
     *_keys(
@@ -152,6 +153,9 @@ def read(
     stage = values.number(f"{_ZERO}stage", 0, 3) if f"{_ZERO}stage" in values.given else default_stage
     fields: dict[str, Any] = {} if stage is None else {"stage": max(stage, 1)}
     fields["offload_optimizer"] = _offloads(values, "offload_optimizer", "cpu_offload")
+    ratio = values.number(f"{_ZERO}offload_optimizer.ratio", 0, 1, whole=False)
+    if fields["offload_optimizer"] and ratio is not None:
+        fields["offload_fraction"] = ratio
     # DeepSpeed too ignores offload_param below stage 3.
     fields["offload_params"] = (
         _offloads(values, "offload_param", "cpu_offload_param", "cpu_offload_params") and stage == 3

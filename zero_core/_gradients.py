@@ -162,8 +162,11 @@ class Gradients:
         return piece
 
     def _new_piece(self, slot: Slot) -> Piece:
-        wide = torch.promote_types(slot.weight.dtype, torch.float32)
-        return Piece(self.runtime, slot.place, wide, slot.weight.device, id(slot.param))
+        assert slot.bucket is not None
+        wide = torch.promote_types(slot.bucket.dtype, torch.float32)
+        piece = Piece(self.runtime, slot.place, wide, slot.bucket.device, id(slot.param))
+        piece.offloaded = slot.bucket.offloaded
+        return piece
 
     def _hold(self, slot: Slot, piece: Piece, grad: Tensor) -> None:
         piece.unsent = grad.to(piece.dtype, copy=True) if piece.unsent is None else piece.unsent.add_(grad)
@@ -227,8 +230,11 @@ class Gradients:
         self._flying.append((pending, bucket, pieces, torch.promote_types(dtype, bucket.dtype)))
 
     def _land(self) -> None:
-        pending, _, pieces, first_dtype = self._flying.popleft()
+        pending, bucket, pieces, first_dtype = self._flying.popleft()
         mean = pending.wait()
+        if bucket.offloaded:
+            self.runtime.offload(bucket.device).land(bucket, mean, pieces, first_dtype)
+            return
         all_first = all(piece.local is None for piece in pieces)  # only then may views keep the whole buffer alive
         if all_first:
             mean = mean.to(first_dtype)

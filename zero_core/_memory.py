@@ -31,9 +31,11 @@ def measure(owner: ShardedModel) -> Memory:
         for kind, tensor in _tensors(owner):
             parts = (tensor.piece.local, tensor.piece.unsent) if isinstance(tensor, Sharded) else (tensor,)
             for part in parts:
-                if isinstance(part, Tensor) and (key := _torch.storage_id(part) or id(part)) not in seen:
+                if not isinstance(part, Tensor):
+                    continue
+                plain = _torch.storage_id(part) and not _torch.is_wrapper(part)
+                if (key := (part.device, part.untyped_storage().data_ptr() if plain else id(part))) not in seen:
                     seen.add(key)
-                    plain = key != id(part) and not _torch.is_wrapper(part)
                     sizes[kind][str(part.device)] += part.untyped_storage().nbytes() if plain else part.nbytes
     return Memory({kind: dict(by_device) for kind, by_device in sizes.items()})
 
@@ -43,6 +45,7 @@ def _tensors(owner: ShardedModel) -> Iterator[tuple[str, Tensor | None]]:
         if (bucket := slot.bucket) is not None:
             yield from (("weights", bucket.flat), ("masters", bucket.master))
             yield "weights" if bucket.shard.dtype == bucket.dtype else "masters", bucket.shard
+            yield "gradients", bucket.gradient_memory[slot].block if bucket.offloaded else None  # kept when zeroed
         if slot.bucket is None or not slot.at_home():
             yield "weights", slot.param
         yield "gradients", slot.param.grad

@@ -58,7 +58,7 @@ class ShardedModel:
     @property
     def holds_gradients(self) -> bool:
         hold = self.config.hold_in_no_sync
-        return self.no_sync and (self.config.stage == 1 if hold is None else hold)
+        return self.no_sync and (self.config.stage == 1 and not self.config.offload_optimizer if hold is None else hold)
 
     def live_optimizers(self) -> list["ShardedOptimizer"]:
         """The same on every rank: one that the user has dropped is gone, whenever Python would have noticed."""

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 import zero_kernels
 
-from . import _torch
+from . import _host, _torch
 from ._buckets import Bucket
 from ._coordinator import describe
 from ._errors import ZeroError, announce
@@ -60,8 +60,10 @@ class ShardedOptimizer:
         name = type(self.optimizer).__name__
         if not can_fuse(self.state) or self._patched:
             return f"{name} by its own code ({self.state.sharding})"
-        triton = any(zero_kernels.backend(device) == "triton" for device in {p.device for p in self.params()})
-        return f"{name} by the Triton kernel" if triton else f"{name} by torch's fused kernel"
+        devices = {param.device for param in self.params()}
+        if any(model.config.offload_optimizer for model in self.models):
+            devices.add(torch.device("cpu"))
+        return f"{name} by {' and '.join(sorted({zero_kernels.describe(device) for device in devices}))}"
 
     def join(self, model: ShardedModel) -> None:
         """All ranks call it."""
@@ -108,6 +110,10 @@ class ShardedOptimizer:
             return self._bare_step(*args, **kwargs)
         args, kwargs, loss = self.take_closure(args, kwargs)
         work = self.agree()
+        with _host.all_threads(any(bucket.offloaded for bucket in work)):
+            return self._update(work, loss, args, kwargs)
+
+    def _update(self, work: Work, loss: Any, args: tuple, kwargs: dict) -> Any:
         all_fp32 = all(item.slot.master.dtype == torch.float32 for items in work.values() for item in items[:1])
         if all_fp32 and can_fuse(self.state) and not self._patched:
             with _torch.internal():

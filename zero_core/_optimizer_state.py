@@ -49,7 +49,8 @@ class OptimizerState:
         return self._owners[param]
 
     def wrap(self, slot: Slot, local: Tensor) -> Sharded:
-        piece = Piece(self.runtime, slot.place, local.dtype, local.device)
+        assert slot.bucket is not None
+        piece = Piece(self.runtime, slot.place, local.dtype, slot.bucket.device)
         piece.local = local
         self._made[slot.id] += 1
         self.runtime.ledger.enter(piece, slot.id, self.id, self._made[slot.id])
@@ -72,7 +73,7 @@ class OptimizerState:
                 state[name] = self._like_master(slot, value) if value.ndim else value
             elif value.shape == slot.place.shape:
                 piece = piece_of(value.clone() if isinstance(value, Sharded) else value, slot.place)
-                state[name] = self.wrap(slot, piece.to(slot.master, copy=True))
+                state[name] = self.wrap(slot, slot.bucket.new_state(slot).copy_(piece))  # type: ignore[union-attr]
             else:
                 raise ZeroError(
                     f"The optimizer's {name} for {slot.name} has shape {list(value.shape)}, but the parameter has "
@@ -178,9 +179,9 @@ class OptimizerState:
                 if trains := slot is not None and slot.trainable and self.sharding is Sharding.ELEMENTWISE:
                     self.shard(slot)  # type: ignore[arg-type]
                 rest = {k: v for k, v in state.items() if not (trains and isinstance(v, Sharded))}
-                dtype = slot.master.dtype if slot and slot.trainable else param.dtype
-                state.update(_converted(copy.deepcopy(rest), param.device, dtype))
-                place_step(state, group, param.device)
+                like = slot.master if slot and slot.trainable else param
+                state.update(_converted(copy.deepcopy(rest), like.device, like.dtype))
+                place_step(state, group, like.device)
 
 
 def _converted(state: dict, device: torch.device, dtype: torch.dtype) -> dict:

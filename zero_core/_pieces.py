@@ -17,6 +17,7 @@ import zero_kernels
 from ._coordinator import Phase
 from ._errors import ZeroError
 from ._layout import Place, length
+from ._streams import Mark
 
 if TYPE_CHECKING:
     from ._runtime import Runtime
@@ -30,6 +31,7 @@ class Piece:
     __slots__ = (
         *("__weakref__", "runtime", "place", "dtype", "device", "key", "grad_of"),
         *("local", "factor", "unsent", "norm", "history", "edits", "contributed", "source"),
+        *("offloaded", "landed", "local_norm"),
     )  # fmt: skip
 
     def __init__(
@@ -46,19 +48,34 @@ class Piece:
         self.edits: list[tuple[int, Edit | None]] = []  # since the last reduction; None if others cannot repeat it
         self.contributed = False
         self.source: tuple[weakref.ref, int] | None = None  # the user's tensor that it replaced, and its version
+        self.offloaded = False  # a gradient whose `local` is in host memory, although it reports `device`
+        self.landed: Mark | None = None  # the end of the copy that fills `local`
+        self.local_norm: tuple[Tensor, Mark] | None = None  # the 2-norm of `local`, taken on its way there
 
     def raw(self) -> Tensor:
         if self.local is None:
-            self.local = torch.zeros(length(self.place.mine), dtype=self.dtype, device=self.device)
+            device = "cpu" if self.offloaded else self.device
+            self.local = torch.zeros(length(self.place.mine), dtype=self.dtype, device=device)
+        elif self.landed is not None:
+            self.landed.synchronize()
+            self.landed = None
         return self.local
 
     def values(self) -> Tensor:
         """The piece with its factor applied, to read or write. A first gradient in 16 bits moves to fp32 here."""
         local = self.local = self.raw().to(self.dtype)
         if self.factor is not None:
-            local.mul_(self.factor)
-            self.factor = None
+            local.mul_(self.factor.to(local.device))
+        self.factor = self.local_norm = None
         return local
+
+    def for_norm(self, order: float) -> tuple[Tensor, Tensor | None]:
+        """A tensor with the norm of `raw()`, and the factor beside it."""
+        if order == 2 and self.local_norm is not None:
+            self.local_norm[1].wait()
+            return self.local_norm[0], self.factor
+        local = self.raw()
+        return local, self.factor.cpu() if self.offloaded and self.factor is not None else self.factor
 
     def stamp(self) -> tuple[int, int]:
         return self.history, self.edits[-1][0] if self.edits else 0
@@ -67,7 +84,10 @@ class Piece:
         self.history, self.edits, self.norm = hash((*self.stamp(), serial)), [], None
 
     def zeroed(self) -> None:
-        self.raw().zero_()
+        if self.grad_of is not None:
+            self.local = self.local_norm = None
+        else:
+            self.raw().zero_()
         self.history, self.edits, self.norm, self.factor, self.contributed = 1, [], None, None, False
 
     def edited(self, signature: str, edit: Edit | None) -> None:
@@ -94,19 +114,21 @@ class Ledger:
     def wholes(self, pieces: Sequence[Piece], device: str | None = None) -> list[Tensor]:
         """Copies of the whole tensors. One rank alone may ask."""
         if self.runtime.wire.world == 1 or not pieces:
-            return [piece.place.shaped(piece.values().to(device, copy=True)) for piece in pieces]
+            return [piece.place.shaped(piece.values().to(device or piece.device, copy=True)) for piece in pieces]
         phase = Phase.READ if pieces[0].grad_of is None else Phase.READ_GRAD
         return self.runtime.coordinator.call(phase, self, "_gather", tuple(p.key or () for p in pieces), device or "")
 
     def _gather(self, keys: tuple, device: str) -> list[Tensor]:
         pieces, wire = [self.find(key) for key in keys], self.runtime.wire
         self.check(pieces, lambda _: "a tensor that is being read")
-        return [wire.gather_pieces(piece.values(), piece.place).to(device or None) for piece in pieces if piece]
+        wholes = (wire.gather_pieces(piece.values().to(piece.device), piece.place) for piece in pieces if piece)
+        return [whole.to(device or None) for whole in wholes]
 
     def measure(self, pieces: Sequence[Piece], order: float) -> None:
         """Sets each piece's `norm` to that of its whole tensor, in one collective. All ranks call it."""
         if pieces:
-            norms = zero_kernels.norms([p.raw() for p in pieces], [p.factor for p in pieces], order)
+            tensors, factors = zip(*(piece.for_norm(order) for piece in pieces))
+            norms = zero_kernels.norms(tensors, factors, order).to(pieces[0].device)
             if self.runtime.wire.world > 1:
                 norms = torch.linalg.vector_norm(self.runtime.wire.stack(norms), order, dim=0)
             for position, piece in enumerate(pieces):

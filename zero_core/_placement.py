@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from . import _torch
+from . import _host, _torch
 from ._admission import is_unusual, refuse_unusual
 from ._buckets import Bucket, Kind, exact_values
+from ._estimate import offloaded
 from ._gradients import whole_gradient
 from ._layout import dense_stride, split_by_size
 from ._slots import Slot
@@ -41,7 +42,8 @@ def place(owner: "ShardedModel", slots: list[Slot], trainable: set[Slot], cast: 
         assert kind is not None
         limit = owner.bucket_bytes if kind.unit is None else float("inf")
         for run in split_by_size(((slot, slot.param.numel() * kind.dtype.itemsize) for slot in members), limit):
-            bucket = Bucket(runtime, kind, run)
+            with _host.all_threads(kind.offloaded or kind.streamed):
+                bucket = Bucket(runtime, kind, run)
             if kind.unit is not None:
                 runtime.window.admit(bucket)
             for slot in run:
@@ -66,6 +68,7 @@ def _kinds(owner: "ShardedModel", slots: list[Slot], trainable: set[Slot], cast:
             if param.numel() > small and param not in scripted:
                 homes.setdefault(param, module)
 
+    away = offloaded([slot.param for slot in owner.slots if slot in trainable], config)
     for slot in slots:
         param, trains = slot.param, slot in trainable
         if is_unusual(param):
@@ -89,7 +92,8 @@ def _kinds(owner: "ShardedModel", slots: list[Slot], trainable: set[Slot], cast:
                 master_dtype = dtype
         unit = owner.units.setdefault(homes[param], Unit()) if param in homes else None
         needs_bucket = trains or unit is not None or dtype != slot.stored
-        yield slot, Kind(device, dtype, master_dtype, trains, unit) if needs_bucket else None
+        streamed = config.offload_params and unit is not None and (param in away or not trains)
+        yield slot, Kind(device, dtype, master_dtype, trains, unit, param in away, streamed) if needs_bucket else None
 
 
 def cast_newcomers(owner: "ShardedModel") -> None:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import weakref
@@ -15,6 +16,7 @@ from ._collectives import Wire
 from ._coordinator import Coordinator
 from ._errors import ZeroError
 from ._gradients import Gradients
+from ._offload import Offload
 from ._pieces import Ledger
 from ._window import Window
 
@@ -28,6 +30,7 @@ class Runtime:
         self.ledger = Ledger(self)
         self.window = Window(self)
         self.gradients = Gradients(self)
+        self.offload = functools.cache(Offload)  # by device
         self.background_wire = Wire(group)  # for the thread that saves
         self.saving: Future[None] | None = None
         self.models: weakref.WeakSet = weakref.WeakSet()

@@ -117,7 +117,8 @@ def _on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
     if op.namespace == "c10d":
         _torch.wait_for(result)
     for piece in edited:
-        new, values = piece.place.flattened(wholes[piece])[piece.place.mine], piece.values()
+        values = piece.values()
+        new = piece.place.flattened(wholes[piece])[piece.place.mine].to(values.device)
         values.copy_(torch.where(values.to(new.dtype) == new, values, new))  # what was not written keeps its precision
         piece.edited(f"{op}{_checksums(piece, _torch.tree_leaves((args, kwargs)))}", None)
     return _torch.tree_map_only(Tensor, lambda t: originals.get(id(t), t), result) if written else result
@@ -225,7 +226,9 @@ def _elementwise(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(t, Tensor) and t.layout != torch.strided for t in operands):
         return NotImplemented
     local_args, local_kwargs = _torch.tree_map_only(Tensor, cut, (args, kwargs))
-    op(piece.values(), *local_args, **local_kwargs)
+    values = piece.values()
+    local_args, local_kwargs = _torch.tree_map_only(Tensor, lambda t: t.to(values.device), (local_args, local_kwargs))
+    op(values, *local_args, **local_kwargs)
     name, numbers = op.overloadpacket.__name__, [x for x in operands if not isinstance(x, Tensor)]
     piece.edited(
         f"{name}{numbers}{_checksums(piece, operands)}", (name, args, kwargs) if len(numbers) == len(operands) else None

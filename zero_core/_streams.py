@@ -1,7 +1,7 @@
-"""Keeps buffers safe when the engine is entered on different CUDA streams.
+"""CUDA streams. On the CPU all of this does nothing.
 
-It has no streams of its own: NCCL's give the overlap. But autograd calls the gradient hooks on the stream that was
-current at `shard()`, and a rank serves requests on whatever stream it happens to be on.
+Only offloading has streams of its own; NCCL's give the other overlap. But autograd calls the gradient hooks on the
+stream that was current at `shard()`, and a rank serves requests on whatever stream it happens to be on.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from . import _torch
 
 
 class Lane:
-    """The stream that was current when it was made. On the CPU it does nothing."""
+    """The stream that was current when it was made. It keeps buffers safe when we are entered on another."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
@@ -43,3 +43,56 @@ class Lane:
                 yield
         finally:
             current.wait_stream(self.stream)
+
+
+class Mark:
+    """The point that the current stream's queue had reached when it was made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def reached(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def wait(self) -> None:
+        """Makes the current stream wait."""
+        if self.event is not None:
+            torch.cuda.current_stream(self.device).wait_event(self.event)
+
+    def synchronize(self) -> None:
+        """Makes the host wait."""
+        if self.event is not None:
+            self.event.synchronize()
+
+
+class Link:
+    """A side stream for copies between a device and host memory. Call its methods inside `after`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.last = device, Mark(device)
+        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @contextlib.contextmanager
+    def after(self, *marks: Mark | None) -> Iterator[None]:
+        """Work in here runs on the link, after `marks`. `last` then marks its end."""
+        with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
+            for mark in filter(None, marks):
+                mark.wait()
+            try:
+                yield
+            finally:
+                self.last = Mark(self.device)
+
+    def copy(self, target: Tensor, source: Tensor) -> Tensor:
+        return target.copy_(source, non_blocking=True)
+
+    def fetch(self, source: Tensor) -> Tensor:
+        """A copy on the device, for use on the link."""
+        return self.copy(torch.empty_like(source, device=self.device), source)
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """Keeps another stream's tensor from being reused before the link is done with it."""
+        if self.stream is not None and tensor.is_cuda:
+            tensor.record_stream(self.stream)
+        return tensor

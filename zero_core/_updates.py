@@ -44,17 +44,18 @@ def fused_adam(state: OptimizerState, work: Work) -> Iterator[Bucket]:
         if not entry:
             entry["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
             for name in ("exp_avg", "exp_avg_sq"):
-                entry[name] = state.wrap(slot, torch.zeros_like(slot.master))
+                entry[name] = state.wrap(slot, slot.bucket.new_state(slot))  # type: ignore[union-attr]
         if not (isinstance(entry["step"], Tensor) and entry["step"].is_cpu):
             entry["step"] = torch.tensor(float(entry["step"]), dtype=torch.float32, device="cpu")
     counters = [entry["step"] for entry in states.values()]
     torch._foreach_add_(counters, 1)
-    steps = iter(torch.stack(counters).tolist())
-    for bucket, items in work.items():
+    steps = dict(zip(states, torch.stack(counters).tolist()))
+
+    def segments_of(bucket: Bucket) -> list[zero_kernels.AdamSegment]:
         segments = []
-        for (slot, group, grad), step in zip(items, steps):
+        for slot, group, grad in work[bucket]:
             assert grad is not None
-            if (key := (id(group), step)) not in settings:
+            if (key := (id(group), step := steps[slot])) not in settings:
                 lr, beta1, beta2 = float(group["lr"]), *map(float, group["betas"])
                 options = group["eps"], group["weight_decay"], group["decoupled_weight_decay"], group["maximize"]
                 settings[key] = zero_kernels.AdamSettings(lr, beta1, beta2, *options, step)
@@ -62,8 +63,15 @@ def fused_adam(state: OptimizerState, work: Work) -> Iterator[Bucket]:
             segments.append(
                 zero_kernels.AdamSegment(slot.master, slot.weight, grad.raw(), grad.factor, *moments, settings[key])
             )
-        zero_kernels.adam_(segments)
-        yield bucket
+        return segments
+
+    for bucket in work:
+        if not bucket.offloaded:
+            zero_kernels.adam_(segments_of(bucket))
+            yield bucket
+    offloaded = [bucket for bucket in reversed(work) if bucket.offloaded]  # as their gradients reach the host
+    for device in dict.fromkeys(bucket.device for bucket in offloaded):
+        yield from state.runtime.offload(device).update((b, segments_of(b)) for b in offloaded if b.device == device)
 
 
 class Loan:
@@ -114,7 +122,7 @@ class Loan:
         """Gives the parameters their own data back, without communication. Returns what the optimizer left in them."""
         results = {}
         for slot, (cls, grad, was_lent, wrappers) in self._held.items():
-            param, dtype = slot.param, slot.param.dtype
+            param, kind = slot.param, (slot.param.dtype, slot.param.device)
             results[slot] = (param.data, param.grad)
             zeroed = was_lent and param.grad is None and self.state.sharding is not Sharding.TENSORWISE
             param.grad = None
@@ -122,7 +130,7 @@ class Loan:
             param.data = slot.data
             param.__class__ = cls
             param.grad = None if zeroed else grad
-            if dtype != param.dtype:
+            if kind != (param.dtype, param.device):
                 slot.watch()
             state = self.state.optimizer.state.get(param, {})
             for name, value in state.items() if self.state.sharding is Sharding.ELEMENTWISE else ():

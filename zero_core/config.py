@@ -29,6 +29,7 @@ class ZeroConfig:
     timeout: float = 1800.0
     offload_optimizer: bool = False
     offload_params: bool = False
+    offload_fraction: float = 1.0
     process_group: dist.ProcessGroup | None = None
     device: torch.device | str | None = None
     hold_in_no_sync: bool | None = None
@@ -49,11 +50,16 @@ class ZeroConfig:
             self._require(name, valid, "None, torch.float32, torch.bfloat16 or torch.float16")
         for name in ("bucket_mb", "timeout"):
             self._require(name, _is_number(getattr(self, name)) and getattr(self, name) > 0, "a number above 0")
+        for name in ("offload_optimizer", "offload_params"):
+            self._require(name, getattr(self, name) != "nvme", "True (host memory) or False: NVMe is not supported")
         for name in ("master_weights", "offload_optimizer", "offload_params"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("hold_in_no_sync", isinstance(self.hold_in_no_sync, bool | None), "None, True or False")
-        valid = _is_number(self.resident_fraction) and 0 <= self.resident_fraction <= 1
-        self._require("resident_fraction", valid, "a number from 0 to 1")
+        for name in ("resident_fraction", "offload_fraction"):
+            valid = _is_number(getattr(self, name)) and 0 <= getattr(self, name) <= 1
+            self._require(name, valid, "a number from 0 to 1")
+        valid = self.offload_optimizer or self.offload_fraction == 1
+        self._require("offload_fraction", valid, "1 unless offload_optimizer=True")
         valid = isinstance(self.units, tuple) and all(isinstance(unit, type | str) for unit in self.units)
         self._require("units", valid, "a tuple of module classes or class names")
         valid = isinstance(self.process_group, dist.ProcessGroup | None)

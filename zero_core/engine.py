@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _admission, _memory, _optimizer, _torch
+from . import _admission, _estimate, _memory, _optimizer, _torch
 from ._buckets import exact_values
 from ._checkpoint._contents import Checkpoint, Snapshot
 from ._coordinator import Phase
@@ -46,6 +46,7 @@ def shard(
     runtime.wire.set_timeout(config.timeout)
     for optimizer in optimizers:  # refuse before anything changes
         sharding_of(optimizer, runtime.wire.world)
+    _require_room(model, config, runtime.wire.world, optimizers)
 
     owner = ShardedModel(model, config, runtime, device)
     owner.attach(_predecessors(owner), init)
@@ -86,6 +87,7 @@ class Engine:
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """Converts an optimizer in place. Every rank calls it."""
         known = id(optimizer) in _optimizer.CONVERTED
+        _require_room(self.model, self.config, self._attached.runtime.wire.world, [optimizer])
         converted = _optimizer.convert(optimizer, self._attached)
         if not known and self._owner.runtime.wire.rank == 0:
             announce(converted.describe())
@@ -220,6 +222,14 @@ class Engine:
             _update_global_hooks(needed=any(owner.id for owner in MODELS))
 
 
+def _require_room(model: nn.Module, config: ZeroConfig, world: int, optimizers: Sequence[Optimizer]) -> None:
+    if config.offload_optimizer or config.offload_params:
+        owners = {slot.owner for param in model.parameters() if (slot := SLOTS.get(id(param)))}
+        held = sum(sizes.get("cpu", 0) for owner in owners for sizes in _memory.measure(owner).values())
+        held += sum(param.nbytes for param in model.parameters() if param.is_cpu and id(param) not in SLOTS)
+        _estimate.require_room(model, config, world, optimizers, held)
+
+
 def _target_device(model: nn.Module, config: ZeroConfig) -> torch.device | None:
     """Where the model is to go; None if it is to stay."""
     devices = {param.device for param in model.parameters()}
@@ -265,7 +275,9 @@ def _announce(owner: ShardedModel, optimizers: list[_optimizer.ShardedOptimizer]
     if wire.rank == 0:
         dtype = f", {str(config.param_dtype).removeprefix('torch.')} weights" if config.param_dtype else ""
         source = f", settings from {config.source}" if config.source else ""
-        parts = [f"stage {config.stage} on {wire.world} rank{'s' * (wire.world > 1)}{dtype}{source}"]
+        away = " and ".join(["optimizer"] * config.offload_optimizer + ["weights"] * config.offload_params)
+        offload = f", {away} offloaded" if away else ""
+        parts = [f"stage {config.stage} on {wire.world} rank{'s' * (wire.world > 1)}{dtype}{offload}{source}"]
         parts += [optimizer.describe() for optimizer in optimizers]
         if unused := [name for name in ("optimizer", "scheduler", "scaler") if getattr(config.sections, name)]:
             parts.append(f"without a host, your loop makes its own {' and '.join(unused)}")

@@ -16,6 +16,7 @@ from ._checkpoint._contents import Checkpoint as Checkpoint
 from ._checkpoint._contents import Snapshot as Snapshot
 from ._checkpoint._format import is_checkpoint as is_checkpoint
 from ._deepspeed import read as read_deepspeed
+from ._host import ranks_here
 from ._optimizer import CONVERTED
 from ._runtime import Runtime, known_runtimes, runtime_for
 from ._sections import WarmupSchedule as WarmupSchedule
@@ -109,15 +110,11 @@ def detach_if_room(engine: Engine, device: torch.device) -> bool:
     if device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory / 2
     else:
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 / min(wire.world, _ranks_here(wire.world))
+        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 / ranks_here()
     engine.barrier()
     if fits := all(wire.exchange(size < room)):
         engine.detach(device, optimizer_state=False)
     return fits
-
-
-def _ranks_here(world: int) -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count() or world
 
 
 def stored_state_dict(engine: Engine, keep: bool, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Any]:

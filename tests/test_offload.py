@@ -1,0 +1,265 @@
+"""Offloading. Without a GPU the same code runs, between two kinds of CPU memory and over a slow link."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.nn.utils import clip_grad_norm_
+
+import loops
+import test_accelerate
+import test_checkpoints
+import test_lightning
+import test_optimizers
+import test_precision
+import zero_core
+import zero_kernels
+from accelerate_zero import ZeroPlugin
+from harness import Run, Tower, adamw, assert_same, compare, offloading, settings_for
+from ranks import DEVICE
+from slow_link import slow_link
+from test_loops import NAMES
+from zero_core import ZeroConfig, ZeroError, _estimate, _host, _offload, _streams
+
+BOTH = {"offload_optimizer": True, "offload_params": True}
+on_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs ZERO_TEST_DEVICE=cuda and a GPU")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", NAMES)
+def test_loop_at_stage_2(name):
+    with slow_link():
+        compare(getattr(loops, name), 2, offload_optimizer=True, offload_fraction=0.8)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("name", NAMES)
+def test_loop_at_stage_3(name):
+    with slow_link():
+        compare(getattr(loops, name), 3, **BOTH)
+
+
+@pytest.mark.ranks(3 if DEVICE == "cpu" else 2)
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize(
+    ("test", "arguments"),
+    [
+        (test_precision.test_masters_follow_an_fp32_optimizer.__name__, (torch.bfloat16, "adamw")),
+        (test_precision.test_masters_follow_an_fp32_optimizer.__name__, (torch.float16, "sgd")),
+        (test_precision.test_sums_are_fp32.__name__, ()),
+        (test_precision.test_stock_scaler_with_fp16_weights.__name__, ()),
+        (test_precision.test_casting_loses_nothing.__name__, ()),
+        (test_precision.test_fp32_adapters_on_a_narrow_base.__name__, ("bf16",)),
+    ],
+)
+def test_precision_holds(test, arguments, stage):
+    with slow_link(), offloading():
+        getattr(test_precision, test)(stage, *arguments)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("name", ["nadam", "adafactor", "unknown"])
+def test_other_optimizers(name, stage):
+    with slow_link(), offloading():
+        test_optimizers.test_result_reload_and_detach(name, stage)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [1, 3])
+def test_resume_is_bit_identical(stage, tmp_path):
+    with slow_link(), offloading():
+        resume = test_checkpoints.test_resume_is_bit_identical_and_saving_changes_nothing
+        resume(stage, "adam", torch.bfloat16, tmp_path)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("settings", [{"stage": 2, "offload_optimizer": True}, {"stage": 3} | BOTH])
+def test_checkpoints_go_between_offloaded_and_resident(settings, tmp_path):
+    trained, snapshot, train = test_checkpoints.trained, test_checkpoints.snapshot, test_checkpoints.train
+    engine, optimizer = trained(2, 2, param_dtype=torch.bfloat16)
+    for step, layout in enumerate((settings, {"stage": 3}), start=2):
+        engine.save(tmp_path / "saved")
+        train(engine.model, optimizer, [step])
+        expected = snapshot(engine, optimizer)
+        engine, optimizer = trained(steps=0, param_dtype=torch.bfloat16, **layout)
+        engine.load(tmp_path / "saved")
+        train(engine.model, optimizer, [step])
+        assert_same(snapshot(engine, optimizer), expected, 0)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("settings", [{"stage": 2, "offload_optimizer": True}, {"stage": 3} | BOTH])
+def test_the_result_is_the_resident_one_bit_for_bit_whoever_takes_a_batch(settings, dtype):
+    def result(**settings):
+        torch.manual_seed(0)
+        run = Run(settings_for(param_dtype=dtype, bucket_mb=0.5, **settings))
+        model, optimizer = run.start(Tower(3, 301))
+        for step in range(4):
+            for _ in range(1 + step % 2):
+                if DEVICE == "cuda":
+                    torch.cuda._sleep(5_000_000)  # the host runs ahead
+                model(run.batch(7, 301)).float().square().mean().backward()
+            torch._foreach_mul_([param.grad for param in model.parameters()], torch.tensor(0.7, device=DEVICE))
+            model.head.weight.data[step] = 0.25
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=step < 2)
+        run.record()
+        return run.records
+
+    def counted(name):
+        return mock.patch.object(_offload.Offload, name, autospec=True, side_effect=getattr(_offload.Offload, name))
+
+    lagging = mock.patch.object(_streams.Mark, "reached", side_effect=[True, False, False, False, False] * 10_000)
+    with slow_link(batch=20_000), lagging, counted("_run_on_cpu") as cpu, counted("_run_on_device") as device:
+        offloaded = result(**settings)
+    assert cpu.call_count > 5 and device.call_count > 5
+    assert_same(offloaded, result(stage=settings["stage"]), 0)
+
+
+@pytest.mark.ranks(1)
+def test_a_device_without_room_leaves_the_update_to_the_cpu():
+    def program(run):
+        model, optimizer = run.start()
+        with mock.patch.object(_streams.Link, "fetch", side_effect=torch.OutOfMemoryError) as fetch:
+            run.train(model, optimizer)
+        assert fetch.call_count == (3 if run.engines else 0)
+
+    with slow_link():
+        compare(program, 2, offload_optimizer=True)
+
+
+@pytest.mark.ranks(2)
+def test_frozen_weights_are_copied_back_only_when_written():
+    model = get_peft_model(Tower(), LoraConfig(r=2, target_modules=["up"])).to(DEVICE)
+    optimizer, head = adamw(p for p in model.parameters() if p.requires_grad), model.base_model.model.head
+    engine = zero_core.shard(model, optimizer, **settings_for(3, offload_params=True))
+    streamed = [bucket for unit in engine._owner.units.values() for bucket in unit.buckets if bucket.streamed]
+    versions = [bucket.shard._version for bucket in streamed]
+    Run({}).train(model, optimizer)
+    assert streamed and not any(bucket.trainable for bucket in streamed)
+    assert versions == [bucket.shard._version for bucket in streamed]
+    head.weight.data.fill_(3)
+    Run({}).train(model, optimizer, 1)
+    assert head.weight.eq(3).all()
+
+
+@pytest.mark.ranks(2)
+def test_clipping_reads_no_gradient_in_host_memory():
+    run = Run(settings_for(2, offload_optimizer=True))
+    model, _ = run.start()
+    run.backward(run.loss(model))
+    with mock.patch.object(zero_kernels, "norms", wraps=zero_kernels.norms) as norms:
+        norm = clip_grad_norm_(model.parameters(), 1e9)
+    assert {len(tensor) for call in norms.call_args_list for tensor in call.args[0]} == {1}
+    assert_same(norm, torch.cat([param.grad.clone().flatten() for param in model.parameters()]).norm())
+
+
+@pytest.mark.ranks(1)
+def test_a_gradient_that_the_user_keeps_is_not_overwritten():
+    run = Run(settings_for(2, offload_optimizer=True))
+    model, optimizer = run.start()
+    run.backward(run.loss(model))
+    kept, expected = model.head.weight.grad, model.head.weight.grad.clone()
+    optimizer.zero_grad()
+    run.backward(run.loss(model))
+    assert kept.equal(expected) and not model.head.weight.grad.equal(expected)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"stage": 2},
+        {"stage": 3},
+        {"stage": 2, "offload_optimizer": True},
+        {"stage": 3, "offload_optimizer": True, "offload_fraction": 0.5},
+        {"stage": 3} | BOTH,
+    ],
+    ids=str,
+)
+def test_memory_is_where_the_estimate_says(settings, lora):
+    model, config = Tower(6, 256), ZeroConfig(param_dtype=torch.bfloat16, device=DEVICE, **settings)
+    model = get_peft_model(model.bfloat16(), LoraConfig(r=64, target_modules=["up"])) if lora else model
+    expected = _estimate.model_state(model, config, torch.distributed.get_world_size())
+    optimizer = adamw(p for p in model.parameters() if p.requires_grad)
+    engine = zero_core.shard(model, optimizer, config=config)
+    model(torch.ones(256, device=DEVICE)).sum().backward()
+    optimizer.step()
+    for kind, by_device in engine.memory().items():
+        on_host, total = by_device.get("cpu", 0), sum(by_device.values())
+        assert total == pytest.approx(expected["host", kind] + expected["device", kind], rel=0.03), kind
+        assert DEVICE == "cpu" or on_host == pytest.approx(expected["host", kind], rel=0.03), kind
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_hosts_equal_ddp(stage):
+    test_lightning.assert_like_ddp(f"{stage}_offload", gradient_clip_val=0.2, accumulate_grad_batches=2)
+    results = []
+    for plugin in (ZeroPlugin(stage, offload_optimizer=True, offload_params=stage == 3), None):
+        accelerator = test_accelerate.accelerator_for(plugin, gradient_accumulation_steps=2)
+        results.append(test_accelerate.epoch(accelerator, *test_accelerate.prepared(accelerator)))
+    assert_same(*results)
+
+
+@pytest.mark.ranks(2)
+def test_a_job_that_cannot_fit_is_refused_before_anything_changes():
+    with torch.device("meta"):
+        giant = Tower(4, 2**19)
+    with pytest.raises(ZeroError, match=r"needs 36,8\d\d\.\d GiB .* 2 ranks .*masters 4,608.*room for .*fraction"):
+        zero_core.shard(giant, adamw(giant.parameters()), stage=3, offload_optimizer=True)
+    assert giant.head.weight.is_meta
+
+    model = Tower(2, 256).to(DEVICE)
+    engine, optimizer = zero_core.shard(model, offload_optimizer=True), adamw(model.parameters())
+    with mock.patch.object(_host, "free_memory", return_value=0), pytest.raises(ZeroError, match=r"optimizer 0\.0"):
+        engine.add_optimizer(optimizer)
+    assert "step" not in vars(optimizer)
+
+
+def test_settings():
+    with pytest.raises(ValueError, match="NVMe is not supported"):
+        ZeroConfig(offload_optimizer="nvme")
+    with pytest.raises(ValueError, match="offload_fraction must be 1 unless offload_optimizer=True"):
+        ZeroConfig(offload_fraction=0.5)
+    section = {"stage": 3, "offload_optimizer": {"device": "cpu", "ratio": 0.3}}
+    assert ZeroConfig.from_deepspeed({"zero_optimization": section}).offload_fraction == 0.3
+
+
+def test_a_containers_limits_count(tmp_path, monkeypatch):
+    files = {"memory.max": "1000", "memory.current": "900", "memory.stat": "inactive_file 50", "cpu.max": "100 100"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(_host, "_CGROUP", tmp_path)
+    assert _host.free_memory() == 150
+    assert _host._cores.__wrapped__()[1] == 1
+    (tmp_path / "memory.max").write_text("max\n")
+    assert _host.free_memory() > 2**20
+
+
+@pytest.mark.ranks(2)
+def test_ranks_share_the_cores_during_a_step():
+    run, seen = Run(settings_for(2, offload_optimizer=True)), set()
+    model, optimizer = run.start()
+    spy = mock.patch.object(zero_kernels, "adam_", side_effect=lambda _: seen.add(torch.get_num_threads()))
+    with spy, mock.patch.object(_host, "_cores", return_value=(12, 12)):
+        run.train(model, optimizer, 1)
+        with mock.patch.dict(os.environ, PLAIN_ZERO_THREADS="3"):
+            run.train(model, optimizer, 1)
+    assert seen == {6, 3} and torch.get_num_threads() == 1
+
+
+@on_gpu
+@pytest.mark.ranks(1)
+def test_pinned_memory_is_exact_and_falls_back_to_pageable():
+    device = torch.device("cuda", torch.cuda.current_device())
+    pinned = _host.zeros(2**20 + 1, torch.float32, device)
+    assert pinned.is_pinned() and pinned.untyped_storage().nbytes() == 2**22 + 4 and not pinned.any()
+    with pytest.warns(UserWarning, match="pageable"):
+        _host._Pages(-1, 4096).pin(pinned.data_ptr(), device)  # CUDA refuses to pin it twice
+    assert torch.ones(2, device=device).sum() == 2

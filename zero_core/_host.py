@@ -1,0 +1,143 @@
+"""This rank's share of the machine: pinned memory of exact size, and CPU cores."""
+
+import contextlib
+import functools
+import mmap
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _torch
+from ._errors import warn_once
+
+_CGROUP = Path("/sys/fs/cgroup")
+_WIPE_ON_FORK = 18  # Linux's number for this advice, which Python does not name
+_PORTABLE = 1  # cudaHostRegisterPortable
+
+
+class _Pages(mmap.mmap):
+    pinned: tuple[int, torch.device, int] | None = None  # the address, the device, and the process that pinned it
+
+    def pin(self, address: int, device: torch.device) -> None:
+        with contextlib.suppress(OSError):  # or each fork, such as a DataLoader's, would copy all pinned pages
+            self.madvise(_WIPE_ON_FORK)
+        with torch.cuda.device(device):
+            if not int(torch.cuda.cudart().cudaHostRegister(address, len(self), _PORTABLE)):
+                self.pinned = address, device, os.getpid()
+                return
+            with contextlib.suppress(RuntimeError):  # CUDA reports the failure once more, at the next launch
+                torch.ones(1, device=device)
+        warn_once("CUDA would not pin more host memory, so offloaded tensors are pageable, and copied more slowly.")
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # CUDA or Python may be shutting down
+            if self.pinned and self.pinned[2] == os.getpid():
+                torch.cuda.synchronize(self.pinned[1])
+                torch.cuda.cudart().cudaHostUnregister(self.pinned[0])
+
+
+def zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host memory for copies to and from `device`. Torch's own pinned memory would round up to a power of two."""
+    if not numel or device.type != "cuda":
+        return torch.zeros(numel, dtype=dtype, device="cpu")
+    pages = _Pages(-1, numel * dtype.itemsize, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    tensor = torch.frombuffer(pages, dtype=torch.uint8)
+    tensor[:: mmap.PAGESIZE // 16].zero_()  # many threads fault the pages in; CUDA would use one
+    pages.pin(tensor.data_ptr(), device)
+    return tensor.view(dtype)
+
+
+class Reusable:
+    """Pinned memory that is handed out again once its last user has let go of it, because pinning is slow."""
+
+    def __init__(self) -> None:
+        self.block: Tensor | None = None
+        self._lent: weakref.ref | None = None
+
+    def take(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = numel * dtype.itemsize
+        if self.block is None or len(self.block) < size or (self._lent and self._lent() is not None):
+            self.block = None
+            self.block = zeros(size, torch.uint8, device)
+        storage = _torch.own_storage(self.block, 0, size)
+        self._lent = weakref.ref(storage)
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
+
+
+def ranks_here() -> int:
+    """How many ranks share this machine."""
+    if not dist.is_initialized() or dist.get_backend() == "fake":
+        return 1
+    world = dist.get_world_size()
+    return min(int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count() or world, world)
+
+
+def _numbers(path: Path) -> list[int]:
+    """Empty if the file is missing or says "max"."""
+    try:
+        return [int(word) for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _table(path: Path) -> dict[str, int]:
+    try:
+        return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+    except (OSError, ValueError):
+        return {}
+
+
+def free_memory() -> int | None:
+    """The bytes that this machine, and the container if there is one, can still give. None if unknown."""
+    limits = [kib * 1024 for name, kib in _table(Path("/proc/meminfo")).items() if name == "MemAvailable"]
+    for folder, limit, used in (
+        (_CGROUP, "memory.max", "memory.current"),
+        (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+    ):
+        if len(numbers := _numbers(folder / limit) + _numbers(folder / used)) == 2:
+            statistics = _table(folder / "memory.stat")
+            cached = statistics.get("active_file", 0) + statistics.get("inactive_file", 0)
+            limits.append(numbers[0] - numbers[1] + cached)
+    return min(limits, default=None)
+
+
+@functools.cache
+def _cores() -> tuple[int, int]:
+    """Those that this process may run on, and those that all ranks here have together."""
+    total = os.cpu_count() or 1
+    mine = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
+    with contextlib.suppress(AttributeError, OSError):  # the launcher's, in case it has bound each rank to its own
+        total = max(len(os.sched_getaffinity(os.getppid())), mine)
+    old_style = _numbers(_CGROUP / "cpu/cpu.cfs_quota_us") + _numbers(_CGROUP / "cpu/cpu.cfs_period_us")
+    quota = _numbers(_CGROUP / "cpu.max") or old_style
+    return mine, min(total, -(-quota[0] // quota[1])) if len(quota) == 2 and quota[0] > 0 else total
+
+
+def threads() -> int:
+    if chosen := os.environ.get("PLAIN_ZERO_THREADS"):
+        if not chosen.isdecimal() or not int(chosen):
+            raise ValueError(f"PLAIN_ZERO_THREADS must be a number of threads, 1 or more, not {chosen!r}.")
+        return int(chosen)
+    mine, total = _cores()
+    return max(min(mine, total // ranks_here()), 1)
+
+
+@contextlib.contextmanager
+def all_threads(wanted: bool = True) -> Iterator[None]:
+    """Torch's operations and the CPU kernel use this rank's share of the cores, where torchrun would give them one."""
+    before = torch.get_num_threads()
+    if not wanted or before == (count := threads()):
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
