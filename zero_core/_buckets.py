@@ -12,7 +12,7 @@ import zero_kernels
 from . import _host
 from ._collectives import Pending
 from ._coordinator import Phase
-from ._layout import lay_out
+from ._layout import lay_out, length
 from ._slots import Slot, reconciled
 from ._streams import Lane, Mark
 
@@ -45,6 +45,9 @@ class Bucket:
         self.runtime, self.slots = runtime, slots
         self.id = runtime.coordinator.register(self)
         self.device, self.dtype, _, self.trainable, self.unit, self.offloaded, self.streamed = kind
+        self.sum_dtype = (
+            torch.promote_types(self.dtype, torch.float32) if self.trainable else self.dtype
+        )  # of gradients
         self.exposed = False  # whether users can have written to `flat`
         self.wanted = False  # whether this rank, not another, asked for the next gather
         self.pending: Pending | None = None
@@ -57,6 +60,9 @@ class Bucket:
         places = lay_out([values[slot] for slot in slots], wire.rank, wire.world)
         self.numel = places[0].shard_numel * wire.world
         self.own = slice(wire.rank * places[0].shard_numel, (wire.rank + 1) * places[0].shard_numel)
+        self._edges = [
+            edge for place in places if length(place.local) for edge in (place.local.start, place.local.stop)
+        ]
         exact = torch.zeros(self.numel, dtype=kind.master_dtype, device=self.device)
         for slot, place in zip(slots, places):
             value = values.pop(slot)
@@ -76,10 +82,13 @@ class Bucket:
         else:
             shard = exact[self.own].to(shard_dtype, copy=True)
             self._shard = self._in_host_memory(shard) if self.streamed else shard
-            self.stand_in = exact.new_full((), torch.nan if self.dtype.is_floating_point else 0, dtype=self.dtype)
+            nan = exact.new_full((), torch.nan if self.dtype.is_floating_point else 0, dtype=self.dtype)
         for slot, place in zip(slots, places):
             slot.param.__class__ = slot.cls
             slot.bucket, slot.place, slot.storage, slot.original = self, place, None, None
+            slot.trainable = self.trainable
+            if self.unit is not None:
+                slot.stand_in = nan.expand(place.shape)
         self._cut()
 
     def _in_host_memory(self, values: Tensor) -> Tensor:
@@ -122,10 +131,15 @@ class Bucket:
             self.flat[self.own] = self.shard
             self._fetched = self.flat[self.own].clone() if self.streamed else None
 
+    def pieces_of(self, shard: Tensor) -> list[Tensor]:
+        """Each slot's view of a tensor that is laid out like the shard."""
+        nothing, *views = shard.tensor_split([0, *self._edges])
+        found = iter(views[1::2])
+        return [next(found) if slot.place.local.stop else nothing for slot in self.slots]
+
     def _cut(self) -> None:
-        shard = self.shard
-        for slot in self.slots:
-            slot.cut(shard[slot.place.local])
+        for slot, weight in zip(self.slots, self.pieces_of(self.shard)):
+            slot.cut(weight)
 
     def reallocate(self) -> None:
         """Moves the weights to new memory, leaving the old to whoever holds it."""

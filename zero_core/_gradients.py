@@ -43,8 +43,10 @@ class _Staging:
 def live(slot: Slot) -> Piece | None:
     """The piece behind the parameter's `.grad`, unless that is None or a tensor of the user's."""
     grad = slot.param.grad
-    ours = type(grad) is Sharded and grad.piece.grad_of == id(slot.param) and grad.is_whole
-    return grad.piece if ours and slot.trainable and grad.piece.place is slot.place else None  # type: ignore[union-attr]
+    if type(grad) is not Sharded or not (slot.trainable and grad.is_whole):
+        return None
+    piece = grad.piece
+    return piece if piece.place is slot.place and piece.grad_of == id(slot.param) else None
 
 
 def whole_gradient(grad: Tensor) -> Tensor:
@@ -77,9 +79,7 @@ class Gradients:
 
     def _on_lane(self, device: torch.device) -> AbstractContextManager:
         """All work on one backward's gradients runs on one stream."""
-        if device not in self._lanes:
-            self._lanes[device] = Lane(device)
-        return self._lanes[device].entered()
+        return (self._lanes.get(device) or self._lanes.setdefault(device, Lane(device))).entered()
 
     # During backward
 
@@ -103,7 +103,7 @@ class Gradients:
                     slot.param.grad = whole_gradient(slot.param.grad).to(grad)
                 return False
             piece = self._claim(slot)
-            with self._on_lane(grad.device):
+            with self._on_lane(piece.device):
                 (self._hold if slot.owner.holds_gradients else self._stage)(slot, piece, grad)
             return True
 
@@ -157,15 +157,16 @@ class Gradients:
                 piece.source = (weakref.ref(_torch.base(foreign)), _torch.version(foreign))
             # GradScaler refuses fp16 gradients.
             slot.param.grad = Sharded.over(piece, piece.dtype if slot.param.grad_dtype is None else slot.param.dtype)
-        _refuse_lost_write(slot, piece)
+        else:
+            _refuse_lost_write(slot, piece)
         piece.contributed |= own
         return piece
 
     def _new_piece(self, slot: Slot) -> Piece:
-        assert slot.bucket is not None
-        wide = torch.promote_types(slot.bucket.dtype, torch.float32)
-        piece = Piece(self.runtime, slot.place, wide, slot.bucket.device, id(slot.param))
-        piece.offloaded = slot.bucket.offloaded
+        bucket = slot.bucket
+        assert bucket is not None
+        piece = Piece(self.runtime, slot.place, bucket.sum_dtype, bucket.device, id(slot.param))
+        piece.offloaded = bucket.offloaded
         return piece
 
     def _hold(self, slot: Slot, piece: Piece, grad: Tensor) -> None:
@@ -239,8 +240,7 @@ class Gradients:
         if all_first:
             mean = mean.to(first_dtype)
         sums, parts = [], []
-        for piece in pieces:
-            part = mean[piece.place.local]
+        for piece, part in zip(pieces, bucket.pieces_of(mean)):
             if piece.local is None:
                 piece.local, piece.factor = part if all_first else part.to(first_dtype, copy=True), None
             else:
@@ -275,7 +275,7 @@ class Gradients:
         for model in models:
             model.refresh()
             for slot in model.slots:
-                if slot.param.grad is not None and slot.trainable and live(slot) is None:
+                if slot.trainable and live(slot) is None and slot.param.grad is not None:
                     self._claim(slot)
         return bool(self._unsent)
 
@@ -337,15 +337,15 @@ class Gradients:
         """Each slot's gradient, known to be the same one on every rank. All ranks call it."""
         pieces = [live(slot) for slot in slots]
         for slot, piece in zip(slots, pieces):
-            _refuse_lost_write(slot, piece)
+            if piece and piece.source:
+                _refuse_lost_write(slot, piece)
         self.runtime.ledger.check(pieces, lambda index: f"the gradient of {slots[index].name}")
         return pieces
 
 
 def _wire_dtype(bucket: Bucket, wide: bool) -> torch.dtype:
-    sum_dtype = torch.promote_types(bucket.dtype, torch.float32)
-    if wide or sum_dtype != torch.float32:
-        return sum_dtype
+    if wide or bucket.sum_dtype != torch.float32:
+        return bucket.sum_dtype
     return bucket.slots[0].owner.config.reduce_dtype or bucket.dtype
 
 

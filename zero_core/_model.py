@@ -135,8 +135,8 @@ class ShardedModel:
             if search or self.grown:
                 self._search()
             for slot in self.slots:
-                if not slot.at_home():
-                    slot.come_home() if slot.bucket and slot.bucket.flat is not None else slot.watch()
+                if slot.bucket is not None and not slot.at_home():
+                    slot.come_home() if slot.bucket.flat is not None else slot.watch()
                     stale |= slot.departed()
                 if not slot.id or (not slot.trainable and slot.wants_training()):
                     slot.watch()

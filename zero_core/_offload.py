@@ -60,8 +60,7 @@ class Offload:
         with lane.after(Mark(self.device), bucket.landed):
             lane.keep(mean)
             parts = []
-            for piece in pieces:
-                part = mean[piece.place.local]
+            for piece, part in zip(pieces, bucket.pieces_of(mean)):
                 if piece.local is None:
                     parts.append(part.to(first_dtype))
                     continue

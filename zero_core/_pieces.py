@@ -28,29 +28,25 @@ Edit = tuple[str, tuple, dict]  # an in-place aten operator and its arguments af
 class Piece:
     """Refers to no slot or engine: `param.grad` holds it from C++, where Python could not collect the cycle."""
 
-    __slots__ = (
-        *("__weakref__", "runtime", "place", "dtype", "device", "key", "grad_of"),
-        *("local", "factor", "unsent", "norm", "history", "edits", "contributed", "source"),
-        *("offloaded", "landed", "local_norm"),
-    )  # fmt: skip
+    # Each step makes a piece for every gradient, so the defaults are the class's.
+    key: tuple | None = None  # its name in the ledger
+    local: Tensor | None = None  # None stands for zeros
+    factor: Tensor | None = None  # unscaling and clipping, left for the update to apply
+    unsent: Tensor | None = None  # a whole gradient of this rank's own that is yet to be reduced
+    norm: tuple[float, Tensor, int] | None = None  # its order, a vector of norms, the position there
+    history = 0
+    edits: tuple[tuple[int, Edit | None], ...] = ()  # since the last reduction; None if others cannot repeat it
+    contributed = False
+    source: tuple[weakref.ref, int] | None = None  # the user's tensor that it replaced, and its version
+    offloaded = False  # a gradient whose `local` is in host memory, although it reports `device`
+    landed: Mark | None = None  # the end of the copy that fills `local`
+    local_norm: tuple[Tensor, Mark] | None = None  # the 2-norm of `local`, taken on its way there
 
     def __init__(
         self, runtime: "Runtime", place: Place, dtype: torch.dtype, device: torch.device, grad_of: int | None = None
     ) -> None:
         self.runtime, self.place, self.dtype, self.device = runtime, place, dtype, device
         self.grad_of = grad_of  # the id() of the parameter, for a gradient
-        self.key: tuple | None = None  # its name in the ledger
-        self.local: Tensor | None = None  # None stands for zeros
-        self.factor: Tensor | None = None  # unscaling and clipping, left for the update to apply
-        self.unsent: Tensor | None = None  # a whole gradient of this rank's own that is yet to be reduced
-        self.norm: tuple[float, Tensor, int] | None = None  # its order, a vector of norms, the position there
-        self.history = 0
-        self.edits: list[tuple[int, Edit | None]] = []  # since the last reduction; None if others cannot repeat it
-        self.contributed = False
-        self.source: tuple[weakref.ref, int] | None = None  # the user's tensor that it replaced, and its version
-        self.offloaded = False  # a gradient whose `local` is in host memory, although it reports `device`
-        self.landed: Mark | None = None  # the end of the copy that fills `local`
-        self.local_norm: tuple[Tensor, Mark] | None = None  # the 2-norm of `local`, taken on its way there
 
     def raw(self) -> Tensor:
         if self.local is None:
@@ -81,19 +77,19 @@ class Piece:
         return self.history, self.edits[-1][0] if self.edits else 0
 
     def reduced(self, serial: int) -> None:
-        self.history, self.edits, self.norm = hash((*self.stamp(), serial)), [], None
+        self.history, self.edits, self.norm = hash((self.stamp(), serial)), (), None
 
     def zeroed(self) -> None:
         if self.grad_of is not None:
             self.local = self.local_norm = None
         else:
             self.raw().zero_()
-        self.history, self.edits, self.norm, self.factor, self.contributed = 1, [], None, None, False
+        self.history, self.edits, self.norm, self.factor, self.contributed = 1, (), None, None, False
 
     def edited(self, signature: str, edit: Edit | None) -> None:
         self.norm = None
         if self.grad_of is not None:
-            self.edits.append((hash((self.stamp()[1], zlib.crc32(signature.encode()))), edit))
+            self.edits += ((hash((self.stamp()[1], zlib.crc32(signature.encode()))), edit),)
 
 
 class Ledger:
@@ -155,7 +151,7 @@ class Ledger:
             if piece and edits and not piece.edits:
                 for _, (op, args, kwargs) in edits:
                     getattr(torch.ops.aten, op)(piece.values(), *args, **kwargs)
-                piece.edits, piece.norm = edits, None
+                piece.edits, piece.norm = tuple(edits), None
 
 
 def _portable(piece: Piece) -> list[tuple[int, Any]]:

@@ -12,23 +12,24 @@ import torch
 from torch import Tensor
 
 from . import _torch
-from ._pieces import Piece
+from ._pieces import Edit, Piece
 
 aten = torch.ops.aten
 
 
 class Sharded(Tensor):
     piece: Piece
-    is_whole: bool  # false for a view with other sizes or strides
+    is_whole = True  # false for a view with other sizes or strides
     __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def over(piece: Piece, dtype: torch.dtype, view: Tensor | None = None) -> "Sharded":
-        geometry = whole = (piece.place.shape, piece.place.stride, 0)
-        if view is not None:
-            geometry = (view.shape, view.stride(), view.storage_offset())  # type: ignore[assignment]
+        whole = (piece.place.shape, piece.place.stride, 0)
+        geometry = whole if view is None else (view.shape, view.stride(), view.storage_offset())
         tensor: Any = _torch.make_wrapper(Sharded, *geometry, dtype=dtype, device=piece.device)
-        tensor.piece, tensor.is_whole = piece, geometry == whole
+        tensor.piece = piece
+        if view is not None:
+            tensor.is_whole = geometry == whole
         return tensor
 
     @classmethod
@@ -138,14 +139,14 @@ def _norms(op: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype |
     pieces = _settled(tensors) if ord > 0 else None
     if not pieces or not all(piece.runtime.gradients.measure(piece, float(ord)) for piece in pieces):
         return NotImplemented
-    vectors: dict[int, Sequence[Tensor]] = {}  # copies, since the caller may write to its norms
+    vectors: dict[tuple, Sequence[Tensor]] = {}  # copies, since the caller may write to its norms
     norms = []
     for piece in pieces:
         assert piece.norm is not None
         _, vector, position = piece.norm
-        if id(vector) not in vectors:
-            vectors[id(vector)] = vector.to(dtype=dtype, copy=True).unbind()
-        norms.append(vectors[id(vector)][position].to(piece.device))
+        if (key := (id(vector), piece.device)) not in vectors:
+            vectors[key] = vector.to(piece.device, dtype, copy=True).unbind()
+        norms.append(vectors[key][position])
     return norms
 
 
@@ -166,6 +167,7 @@ def _scale(op: Any, tensors: Any, factor: Tensor) -> Any:
     if not pieces or any(piece.grad_of is None for piece in pieces):
         return (_elementwise if tensors is not listed else _foreach)(op, tensors, factor)
     factor = factor.clone()
+    edit: Edit = ("mul_", (factor,), {})
     products: dict[tuple, tuple] = {}
     for piece in pieces:
         key = (id(piece.factor), piece.device)
@@ -173,7 +175,7 @@ def _scale(op: Any, tensors: Any, factor: Tensor) -> Any:
             new = factor.to(piece.device)
             products[key] = (new if piece.factor is None else piece.factor * new, piece.factor)
         piece.factor = products[key][0]
-        piece.edited("scale", ("mul_", (factor,), {}))
+        piece.edited("scale", edit)
     return None if tensors is listed else tensors
 
 

@@ -28,6 +28,7 @@ class Slot:
     place: Place
     weight: Tensor  # this rank's piece of the bucket's shard
     master: Tensor  # the same at full precision; `weight` itself if that has it
+    stand_in: Tensor  # the data of a released parameter: its shape over one NaN
 
     def __init__(self, param: nn.Parameter, name: str, owner: "ShardedModel", loose: bool = False) -> None:
         self.param, self.name, self.owner = param, name, owner
@@ -36,6 +37,7 @@ class Slot:
         self.cls = type(param)
         self.stored = param.dtype  # what the user gets back
         self.bucket: Bucket | None = None
+        self.trainable = False  # as its bucket is
         self.data: Tensor | None = None  # what we set `param.data` to; None while the user has set something else
         self.storage: weakref.ref | None = None  # of the last view into the bucket; alive while anyone holds an alias
         self.node: Any = None
@@ -43,10 +45,6 @@ class Slot:
         self.original: Tensor | None = None  # of a new parameter that was cast before it got a bucket
         SLOTS[id(param)] = self
         self.watch()
-
-    @property
-    def trainable(self) -> bool:
-        return self.bucket is not None and self.bucket.trainable
 
     def wants_training(self) -> bool:
         # A loose parameter may belong to a model that is sharded next, so it waits for its first gradient.
@@ -70,7 +68,7 @@ class Slot:
 
     def point_at(self, data: Tensor) -> None:
         self.param.data = self.data = data
-        self._address = data.data_ptr()
+        self._address = data.data_ptr() if data.is_cpu else None
 
     def alias(self) -> torch.UntypedStorage | None:
         return self.storage and self.storage()  # type: ignore[return-value]
@@ -83,7 +81,7 @@ class Slot:
         if storage is None:
             storage = _torch.own_storage(flat, place.offset, place.numel)
             self.storage = weakref.ref(storage)
-        self.point_at(flat.new_empty(0).set_(storage, 0, place.shape, place.stride))
+        self.point_at(flat.new().set_(storage, 0, place.shape, place.stride))
         self.bucket.exposed = True
         if self.bucket.unit is None:
             self.cut(place.flattened(self.param.data)[place.mine])
@@ -97,7 +95,10 @@ class Slot:
         """False after `param.data = other`, and after `share_memory_()`, which moves a storage in place."""
         if self.bucket is None:
             return True
-        return self.data is not None and self.param.is_set_to(self.data) and self.data.data_ptr() == self._address
+        data = self.data
+        return (
+            data is not None and self.param.is_set_to(data) and (not self._address or self._address == data.data_ptr())
+        )
 
     def come_home(self, force: bool = False) -> None:
         """Takes the values of a parameter that is not at home into the bucket, which must be gathered.
@@ -142,7 +143,8 @@ class Slot:
         param.__class__ = self.cls
         param.data = value.new_empty_strided(value.shape, dense_stride(value)).copy_(value) if self.bucket else value
         self.bucket = self.data = self.storage = self.original = None
-        for name in ("weight", "master"):
+        self.trainable = False
+        for name in ("weight", "master", "stand_in"):
             vars(self).pop(name, None)
 
 

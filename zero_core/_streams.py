@@ -12,26 +12,29 @@ from torch import Tensor
 
 from . import _torch
 
+_NOTHING = contextlib.nullcontext()
+
 
 class Lane:
     """The stream that was current when it was made. It keeps buffers safe when we are entered on another."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._index, self._raw = (self.stream.device_index, self.stream.cuda_stream) if self.stream else (0, 0)
 
     def is_current(self) -> bool:
-        return self.stream is None or _torch.raw_stream(self.stream.device_index) == self.stream.cuda_stream
+        return self.stream is None or _torch.raw_stream(self._index) == self._raw
 
     def lend(self, tensor: Tensor) -> None:
         """Lets the current stream use a tensor that was made on this one."""
-        if self.stream is not None and not self.is_current():
+        if self.stream is not None:
             current = torch.cuda.current_stream(self.stream.device)
             current.wait_stream(self.stream)
             tensor.record_stream(current)
 
     def entered(self) -> contextlib.AbstractContextManager:
         """Work in here runs on this stream, in order with the current stream's work before and after."""
-        return contextlib.nullcontext() if self.is_current() else self._switched()
+        return _NOTHING if self.is_current() else self._switched()
 
     @contextlib.contextmanager
     def _switched(self) -> Iterator[None]:
@@ -76,7 +79,7 @@ class Link:
     @contextlib.contextmanager
     def after(self, *marks: Mark | None) -> Iterator[None]:
         """Work in here runs on the link, after `marks`. `last` then marks its end."""
-        with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
+        with torch.cuda.stream(self.stream) if self.stream else _NOTHING:
             for mark in filter(None, marks):
                 mark.wait()
             try:

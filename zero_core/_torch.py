@@ -53,7 +53,10 @@ def accumulator(param: Tensor) -> Any:
 
 
 def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has none
+        return 0
 
 
 class internal:
@@ -63,18 +66,26 @@ class internal:
     Never run the user's code inside it.
     """
 
+    __slots__ = ("functions", "grad", "rare")  # entered for every gradient, so it does as little as it can
+
     def __enter__(self) -> None:
-        self.contexts: list[Any] = [torch._C.DisableTorchFunction(), torch.no_grad()]
-        if torch.is_inference_mode_enabled():
-            self.contexts.insert(0, torch.inference_mode(False))
-        if torch._C._len_torch_dispatch_stack():
-            self.contexts.append(_python_dispatch._disable_current_modes())
-        for context in self.contexts:
-            context.__enter__()
+        self.functions, self.rare = torch._C.DisableTorchFunction(), None
+        self.functions.__enter__()
+        if (inference := torch.is_inference_mode_enabled()) or torch._C._len_torch_dispatch_stack():
+            self.rare = contextlib.ExitStack()
+            if inference:
+                self.rare.enter_context(torch.inference_mode(False))
+            self.rare.enter_context(_python_dispatch._disable_current_modes())
+        self.grad = torch.is_grad_enabled()
+        if self.grad:
+            torch._C._set_grad_enabled(False)
 
     def __exit__(self, *error: Any) -> None:
-        for context in reversed(self.contexts):
-            context.__exit__(*error)
+        if self.grad:
+            torch._C._set_grad_enabled(True)
+        if self.rare is not None:
+            self.rare.close()
+        self.functions.__exit__(None, None, None)
 
 
 # Tensors
@@ -105,7 +116,10 @@ def holders(tensor: Tensor) -> int:
 
 
 def storage_id(tensor: Tensor) -> int:
-    return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
+    try:
+        return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+    except RuntimeError:  # it has none
+        return 0
 
 
 def is_wrapper(tensor: Tensor) -> bool:

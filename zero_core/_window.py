@@ -140,8 +140,8 @@ class Window:
         self._open.pop(unit)
         self._open[unit] = True
         for bucket in unit.buckets:
-            assert bucket.flat is not None
-            bucket.lane.lend(bucket.flat)
+            if not bucket.lane.is_current():
+                bucket.lane.lend(bucket.flat)  # type: ignore[arg-type]
 
     def _first_use(self, unit: Unit, in_backward: bool) -> None:
         phase = Phase.BACKWARD if in_backward else Phase.FORWARD if self._scopes else Phase.TOUCH
@@ -262,13 +262,14 @@ class Window:
         return True
 
     def pack(self, tensor: Tensor) -> Any:
-        slot, dtype = self.origins.get(_torch.storage_id(tensor), (None, None))
-        if slot is not None and tensor.dtype == dtype:
+        origin = self.origins.get(_torch.storage_id(tensor))
+        if origin is not None and tensor.dtype == origin[1]:
+            slot, dtype = origin
             with _torch.unguarded():
                 version = _torch.version(slot.param)  # a tensor from `.data` has a counter of its own
                 shares_version = _torch.version(tensor) == version or dtype != slot.param.dtype
                 geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
-            return _SavedWeight(slot, tensor.dtype, geometry, version if shares_version else None, slot.assignments)
+            return _SavedWeight(slot, dtype, geometry, version if shares_version else None, slot.assignments)
         if isinstance(tensor, Guard):
             slot = SLOTS[id(tensor)]
             geometry = (slot.place.shape, slot.place.stride, 0)  # type: ignore[assignment]
@@ -288,6 +289,8 @@ class Window:
                 whole = slot.param.data
             else:
                 self._demand(bucket.unit)
+                if bucket.dtype == dtype and assignments == slot.assignments:
+                    return bucket.flat.as_strided(shape, stride, slot.place.offset + offset)
                 whole = slot.place.in_bucket(bucket.flat)
             if assignments != slot.assignments:
                 raise ZeroError(
@@ -300,8 +303,7 @@ class Window:
 
 def hide(slot: Slot) -> None:
     """Points a parameter at a stand-in of its shape, and has it gather when touched."""
-    assert slot.bucket is not None
-    slot.point_at(slot.bucket.stand_in.expand(slot.place.shape))
+    slot.point_at(slot.stand_in)
     slot.param.__class__ = guard_class(slot.cls)
 
 

@@ -30,7 +30,6 @@ _BLOCK = 2**22  # elements that a fingerprint takes at a time
 class _WeightPiece(Piece):
     """Read when it is written out, so that a save never holds a second copy of the masters."""
 
-    __slots__ = ("param",)
     param: Tensor
 
     def values(self) -> Tensor:
