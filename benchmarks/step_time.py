@@ -1,135 +1,135 @@
-"""Step time and peak memory of plain-zero beside its peers, on a randomly initialised Llama.
+"""Step time and peak memory of one workload, on a randomly initialised Llama. run.py has the standard ones.
 
     python benchmarks/step_time.py --model 1b --tokens 8192,1024 --engines floor,fsdp2-kept,zero2
-    python benchmarks/step_time.py --model 7b --tokens 1024 --simulate-ranks 8 --engines fsdp2,zero3
-    torchrun --nproc-per-node 2 benchmarks/step_time.py --model 36m --tokens 32 --engines ddp,fsdp2,zero2,zero3
+    torchrun --nproc-per-node 2 benchmarks/step_time.py --model 36m --tokens 32 --engines ddp,ds2,zero2
 
-On a GPU the weights are bf16 with fp32 AdamW; on CPU all is fp32. Every engine clips the gradient norm at 1.
+On a GPU the weights are bf16; on CPU all is fp32. Steps follow each other without a pause, so work that an engine
+leaves for later falls into the next step's time.
 """
 
 import argparse
 import gc
+import json
 import os
 import statistics
 import time
 
 import torch
 import torch.distributed as dist
-from peft import LoraConfig, get_peft_model
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from transformers import LlamaConfig, LlamaForCausalLM
 
-import zero_core
+import engines
+from engines import DEVICE
 
-SHAPES = {  # width, layers, heads, key-value heads, MLP width, vocabulary, tied embeddings
-    "36m": (512, 8, 8, 8, 1536, 8192, False),
-    "1b": (2048, 16, 32, 8, 8192, 128256, True),
-    "7b": (4096, 32, 32, 32, 11008, 32000, False),
-}
-FIELDS = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads intermediate_size vocab_size"
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+ON_GPU = DEVICE == "cuda"
 
 
-def build(options, engine):
-    config = LlamaConfig(**dict(zip([*FIELDS.split(), "tie_word_embeddings"], SHAPES[options.model])), use_cache=False)
-    torch.manual_seed(0)
-    with torch.device("meta" if options.simulate_ranks else DEVICE):
-        model = LlamaForCausalLM(config)
-    if options.lora:
-        adapters = LoraConfig(r=16, target_modules="all-linear")
-        model = get_peft_model(model.to(DTYPE), adapters, autocast_adapter_dtype=engine != "floor")
-    return model
-
-
-def prepare(model, engine):
-    """Returns the model's forward, and its optimizer or None."""
-
-    def adamw(**options):
-        return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-5, **options)
-
-    if engine == "floor":  # forward and backward alone
-        return model.to(DTYPE), None
-    if engine in ("torch", "ddp"):
-        forward = torch.nn.parallel.DistributedDataParallel(model) if engine == "ddp" else model
-        return torch.autocast(DEVICE, DTYPE, enabled=DEVICE == "cuda")(forward), adamw(fused=True)
-    if engine in ("fsdp2", "fsdp2-kept"):
-        mesh = dist.device_mesh.init_device_mesh(DEVICE, (dist.get_world_size(),))
-        options = {"mp_policy": MixedPrecisionPolicy(DTYPE, torch.float32), "reshard_after_forward": engine == "fsdp2"}
-        for module in (*(m for m in model.modules() if type(m).__name__ == "LlamaDecoderLayer"), model):
-            fully_shard(module, mesh=mesh, **options)
-        if next(model.parameters()).is_meta:
-            model.to_empty(device=DEVICE).init_weights()
-        return model, adamw(fused=True)
-    optimizer = adamw()
-    zero_core.shard(model, optimizer, stage=int(engine.removeprefix("zero")), param_dtype=DTYPE, device=DEVICE)
-    return model, optimizer
-
-
-def synchronize():
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-
-
-def measure(options, engine):
-    model = build(options, engine)
-    forward, optimizer = prepare(model, engine)
-    params = [param for param in model.parameters() if param.requires_grad]
-    start_peak = torch.cuda.max_memory_allocated() if DEVICE == "cuda" else 0
-    for tokens in options.tokens:
-        times = []
-        for step in range(options.warmup + options.steps):
-            if step == options.warmup and DEVICE == "cuda":
-                torch.cuda.reset_peak_memory_stats()
-            x = torch.randint(model.config.vocab_size, (max(tokens // 2048, 1), min(tokens, 2048)), device=DEVICE)
-            synchronize()
-            began = time.perf_counter()
-            forward(x, labels=x).loss.backward()
-            if optimizer is not None:
-                torch.nn.utils.clip_grad_norm_(params, 1.0)
-                optimizer.step()
-            (optimizer or model).zero_grad()
-            synchronize()
-            times.append(1000 * (time.perf_counter() - began))
-        times, peak = times[options.warmup :], torch.cuda.max_memory_allocated() if DEVICE == "cuda" else 0
-        cells = [engine, tokens, f"{statistics.median(times):.1f}", f"{min(times):.1f} to {max(times):.1f}"]
-        if dist.get_rank() == 0:
-            print("|", " | ".join(map(str, cells)), f"| {peak / 2**30:.2f} | {start_peak / 2**30:.2f} |", flush=True)
-
-
-def main():
+def parse(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", choices=SHAPES, default="1b")
+    parser.add_argument("--model", choices=engines.SHAPES, default="1b")
     parser.add_argument("--lora", action="store_true", help="rank 16 on every linear layer")
     parser.add_argument("--tokens", type=lambda text: [int(n) for n in text.split(",")], default=[8192, 1024])
-    parser.add_argument("--engines", default="floor,torch,fsdp2-kept,fsdp2,zero2,zero3")
+    parser.add_argument("--engines", type=lambda text: text.split(","), required=True, help=", ".join(engines.NAMES))
+    parser.add_argument("--checkpointing", action="store_true")
+    parser.add_argument("--stored-in-16-bits", action="store_true", help="as a downloaded model is")
+    parser.add_argument("--offload-fraction", type=float, default=1.0)
+    parser.add_argument("--cap", type=float, help="GiB of GPU memory; the model then starts on the CPU")
     parser.add_argument("--simulate-ranks", type=int, help="be rank 0 of so many, without communication")
-    parser.add_argument("--warmup", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=15)
-    options = parser.parse_args()
+    parser.add_argument("--trace", help="a folder for a trace of one more step, from which the overlap is reported")
+    parser.add_argument("--warmup", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--rows", help="a file to which each row is added as a line of JSON")
+    parser.add_argument("--suite", default="", help="a name for those rows")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.engines) - set(engines.NAMES):
+        parser.error(f"no such engine: {', '.join(unknown)}")
+    return options
 
-    backend = "nccl" if DEVICE == "cuda" else "gloo"
-    if DEVICE == "cuda":
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    if options.simulate_ranks:
+
+def start_ranks(simulated=None):
+    backend = "cuda:nccl,cpu:gloo" if ON_GPU else "gloo"
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if ON_GPU:
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():  # NCCL must take them for hosts
+            os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+            os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if simulated:
         from torch.testing._internal.distributed.fake_pg import FakeStore
 
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=options.simulate_ranks)
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=simulated)
     elif "RANK" in os.environ:
         dist.init_process_group(backend)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    if dist.get_rank() == 0:
-        print("| engine | tokens a rank | median ms | range | peak GiB | peak at start |\n" + "|---" * 6 + "|")
-    for engine in options.engines.split(","):
+
+
+def overlap(step, x, path):
+    """The share of the compute kernels' time during which a communication kernel ran too."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step(x)
+        torch.cuda.synchronize()
+    profile.export_chrome_trace(path)
+    with open(path) as file:
+        kernels = [event for event in json.load(file)["traceEvents"] if event.get("cat") == "kernel"]
+    spans = [
+        [(k["ts"], k["ts"] + k["dur"]) for k in kernels if ("nccl" in k["name"]) == nccl] for nccl in (False, True)
+    ]
+    both = sum(min(sum(max(min(b, d) - max(a, c), 0) for c, d in spans[1]), b - a) for a, b in spans[0])
+    return round(both / sum(b - a for a, b in spans[0]), 3)
+
+
+def measure(options, engine):
+    """Yields a row for each number of tokens."""
+    gc.collect()
+    base = torch.cuda.memory_allocated() if ON_GPU else 0  # what an earlier engine has left
+    began, model = time.perf_counter(), engines.build(options, engine)
+    if options.cap:
+        model.cpu()
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(options.cap * 2**30 / torch.cuda.mem_get_info()[1])
+    size, notes = sum(param.numel() for param in model.parameters()), {}
+    step = engines.prepare(model, engine, options, notes)
+    for tokens in options.tokens:
+        times = []
+        for number in range(options.warmup + options.steps):
+            x = torch.randint(model.config.vocab_size, (max(tokens // 2048, 1), min(tokens, 2048)), device=DEVICE)
+            if number == options.warmup and ON_GPU:
+                torch.cuda.reset_peak_memory_stats()
+            start = time.perf_counter()
+            loss = step(x)
+            if ON_GPU:
+                torch.cuda.synchronize()
+            times.append(round(1000 * (time.perf_counter() - start), 1))
+        times = times[options.warmup :]
+        row = {"suite": options.suite, "engine": engine, "tokens": tokens, "ms": round(statistics.median(times), 1)}
+        row |= {"min": min(times), "max": max(times), "loss": round(loss.item(), 3), "parameters": size}
+        if ON_GPU:
+            row["peak GiB"] = round((torch.cuda.max_memory_allocated() - base) / 2**30, 2)
+        if "held bytes" in notes:
+            row["state GiB"] = round((notes["held bytes"] - base) / 2**30, 2)
+        row |= {name: round(value, 2) for name, value in notes.items() if name.startswith("planned")}
+        if options.trace:
+            row["overlap"] = overlap(step, x, f"{options.trace}/{engine}-rank{dist.get_rank()}.json")
+        yield row | {"seconds": round(time.perf_counter() - began)}
+    getattr(step, "close", lambda: None)()
+
+
+def main(arguments=None):
+    options = parse(arguments)
+    if not dist.is_initialized():
+        start_ranks(options.simulate_ranks)
+    for engine in options.engines:
+        for row in measure(options, engine):
+            if dist.get_rank() == 0:
+                print(json.dumps(row), flush=True)
+                with open(options.rows or os.devnull, "a") as file:
+                    print(json.dumps(row), file=file)
         gc.collect()
-        if DEVICE == "cuda":
+        if ON_GPU:
+            torch.cuda.set_per_process_memory_fraction(1.0)
             torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-            assert torch.cuda.memory_allocated() < 2**28, "the previous engine still holds memory"
-        measure(options, engine)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()

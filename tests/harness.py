@@ -13,6 +13,7 @@ import zero_core
 from ranks import DEVICE
 
 WIDTH = 13
+SETTINGS = {"bucket_mb": 0.002, "resident_fraction": 0, "timeout": 60}
 
 
 class Block(nn.Module):
@@ -159,7 +160,7 @@ def settings_for(stage, **settings):
     """Buckets of a few tensors, and at stage 3 nothing resident."""
     if os.environ.get("ZERO_TEST_OFFLOAD"):
         settings = {"offload_optimizer": True, "offload_params": stage == 3} | settings
-    return {"stage": stage, "bucket_mb": 0.002, "resident_fraction": 0, "timeout": 60} | settings
+    return {"stage": stage} | SETTINGS | settings
 
 
 def compare(program, stage, tolerance=1e-5, **settings):

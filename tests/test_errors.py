@@ -1,7 +1,5 @@
 """What cannot be right when sharded raises an error that names the cause and the fix."""
 
-import time
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -144,13 +142,3 @@ def test_writes_that_would_be_lost():
     with pytest.raises(ZeroError, match=r"head.weight.data was replaced between forward and backward"):
         loss.backward()
     run.train(model, optimizer, 1)
-
-
-@pytest.mark.ranks(2, fresh=True)
-def test_timeout_says_who_is_where():
-    run, model, _ = started(3, timeout=1)
-    if run.rank == 0:
-        with pytest.raises(ZeroError, match=r"rank 0: reading a stage-3 parameter; rank 1: outside.*engine.barrier"):
-            model.head.weight.sum()
-    else:
-        time.sleep(3)

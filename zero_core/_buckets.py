@@ -57,9 +57,9 @@ class Bucket:
         self._fetched: Tensor | None = None  # the streamed shard as `flat` got it, to tell whether it was written to
 
         wire, values = runtime.wire, dict(exact_values(slots))
-        places = lay_out([values[slot] for slot in slots], wire.rank, wire.world)
-        self.numel = places[0].shard_numel * wire.world
-        self.own = slice(wire.rank * places[0].shard_numel, (wire.rank + 1) * places[0].shard_numel)
+        places = lay_out([values[slot] for slot in slots], wire.shards.rank, wire.shards.world)
+        self.numel = places[0].shard_numel * wire.shards.world
+        self.own = slice(wire.shards.rank * places[0].shard_numel, (wire.shards.rank + 1) * places[0].shard_numel)
         self._edges = [
             edge for place in places if length(place.local) for edge in (place.local.start, place.local.stop)
         ]
@@ -179,7 +179,7 @@ class Bucket:
         else:
             if self.unit is not None:
                 flat[self.own] = self.shard
-            self.pending = self.runtime.wire.all_gather_(flat)
+            self.pending = self.runtime.wire.shards.all_gather_(flat)
         if keep:
             self.flat, self.lane = flat, self.lane if self.lane.is_current() else Lane(self.device)
         else:
@@ -189,7 +189,7 @@ class Bucket:
         link, fetched = self.runtime.offload(self.device).inward, torch.empty_like(flat[self.own])
         with link.after(Mark(self.device)):
             link.copy(flat[self.own], link.copy(fetched, self.shard))
-            gather = self.runtime.wire.all_gather_(flat)
+            gather = self.runtime.wire.shards.all_gather_(flat)
         self._fetched, copied = fetched if keep else self._fetched, link.last
 
         def finish() -> Tensor:
@@ -212,7 +212,7 @@ class Bucket:
         shard = self.shard if self.master is None else reconciled(self.master, self.shard)
         flat = torch.empty(self.numel, dtype=shard.dtype, device=self.device)
         flat[self.own] = shard
-        return self.runtime.wire.all_gather_(flat).wait()
+        return self.runtime.wire.shards.all_gather_(flat).wait()
 
 
 def exact_values(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:

@@ -1,15 +1,17 @@
 """The `plain-zero` command."""
 
 import argparse
+import math
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from . import _doctor, _plan
 from ._checkpoint._export import export, models_in, optimizers_in
 from ._checkpoint._format import is_checkpoint
 from ._checkpoint._read import Files
@@ -19,7 +21,7 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("plain-zero", description="Tools for plain-zero checkpoints. None needs a GPU.")
+    parser = argparse.ArgumentParser("plain-zero", description="The tools of plain-zero. None needs a GPU.")
     commands = parser.add_subparsers(required=True)
     opens = argparse.ArgumentParser(add_help=False)
     opens.add_argument("checkpoint", type=Path, help="a checkpoint's folder")
@@ -36,8 +38,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.add_argument("--file-mb", type=float, default=500, help="size of a safetensors file (default: 500)")
     command.set_defaults(run=_export)
 
+    command = commands.add_parser("plan", help="the memory that each setting needs, and the fastest that fits")
+    command.add_argument("name", metavar="MODEL", help="a transformers model's name, folder or config.json")
+    command.add_argument("--gpus", type=_positive(int), required=True, help="in all")
+    command.add_argument("--gpu-memory", type=_positive(float), required=True, metavar="GIB", help="of each GPU")
+    command.add_argument("--lora", type=_positive(int), metavar="RANK", help="train adapters on every linear layer")
+    command.add_argument("--host-memory", type=_positive(float), metavar="GIB", help="of each machine")
+    command.add_argument("--machines", type=_positive(int), default=1)
+    command.add_argument("--activations", type=_positive(float), metavar="GIB", help="default: a fifth of the GPU")
+    command.add_argument("--accumulate", action="store_true", help="several backwards a step, whose sum is in fp32")
+    command.add_argument("--dtype", choices=_DTYPES, default="bfloat16", help="of the weights (default: bfloat16)")
+    command.set_defaults(run=_make_plan)
+
+    command = commands.add_parser("doctor", help="print versions, devices and which kernels are active")
+    command.set_defaults(run=lambda _: print("\n".join(f"{name:<18} {value}" for name, value in _doctor.report())))
+
     options = parser.parse_args(arguments)
-    if is_checkpoint(options.checkpoint / "zero"):  # a checkpoint-N of the Trainer of transformers
+    if "checkpoint" in options and is_checkpoint(
+        options.checkpoint / "zero"
+    ):  # a checkpoint-N of the Trainer of transformers
         options.checkpoint /= "zero"
     try:
         options.run(options)
@@ -45,6 +64,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"plain-zero: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _positive(kind: type) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+        return value
+
+    return number
+
+
+def _make_plan(options: argparse.Namespace) -> None:
+    if options.gpus % options.machines:
+        raise ZeroError(f"{options.gpus} GPUs do not divide evenly over {options.machines} machines.")
+    memories = options.gpu_memory, options.host_memory, options.activations or options.gpu_memory / 5
+    gpu, host, activations = (gib and gib * _plan.GIB for gib in memories)
+    job = _plan.Job(options.gpus, options.gpus // options.machines, gpu, host, activations, options.accumulate)
+    print(_plan.report(options.name, _DTYPES[options.dtype], options.lora, job))
 
 
 def _export(options: argparse.Namespace) -> None:

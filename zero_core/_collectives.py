@@ -1,18 +1,19 @@
 """The collectives, each in the form that is fastest on its backend. Every rank must call them in the same order."""
 
 import contextlib
+import functools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ._errors import ZeroError
+from ._diagnosis import lost_peer
 from ._layout import Place
 
 _FRAME = 512  # bytes a rank in the first attempt of an exchange
@@ -20,14 +21,31 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
+class _Work(NamedTuple):
+    wire: "Wire"
+    work: Any
+
+    def wait(self) -> None:
+        with self.wire.watched():
+            self.work.wait()
+
+
 @dataclass
 class Pending:
     """A launched collective. On CUDA `wait` makes the current stream wait, not the host."""
 
     result: Callable[[], Tensor]
-    works: list[Any] = field(default_factory=list)
+    works: list["_Work"] = field(default_factory=list)
+    sequel: Callable[[Tensor], "Pending"] | None = None  # launches a second collective on the result
+
+    def advance(self) -> None:
+        if (sequel := self.sequel) is not None:
+            self.sequel = None
+            second = sequel(self.wait())
+            self.result, self.works = second.result, second.works
 
     def wait(self) -> Tensor:
+        self.advance()
         while self.works:
             self.works.pop().wait()
         return self.result()
@@ -37,32 +55,55 @@ class Wire:
     """Private process groups over the ranks of the user's, so that our collectives never pair up with theirs.
 
     Messages travel on the CPU, where waiting for them stalls no GPU. With one rank nothing travels.
+
+    On a 2-D mesh `shards` links the ranks that hold one copy of the model between them, and `replicas` those that hold
+    the same shard. Otherwise `shards` is the wire itself.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self.parent = group
-        self.rank, self.world = (0, 1) if group is None else (group.rank(), group.size())
+    def __init__(self, group: dist.ProcessGroup | None, replicas: int = 1, ranks: list[int] | None = None) -> None:
+        self.parent, self.ranks = group, ranks or ([0] if group is None else dist.get_process_group_ranks(group))
+        self.rank, self.world = 0 if group is None else self.ranks.index(dist.get_rank()), len(self.ranks)
         self.simulated = group is not None and dist.get_backend(group) == "fake"  # one rank stands for all
         self.timeout = timedelta(minutes=30)
         self._groups: dict[str, dist.ProcessGroup] = {}
+        self.activity = "starting"  # what this rank last asked of the others
+        self.whole, self.shards, self.replicas = self, self, None
+        if replicas > 1:
+            size = self.world // replicas
+            self.shards = Wire(group, ranks=self.ranks[self.rank // size * size :][:size])
+            self.replicas = Wire(group, ranks=self.ranks[self.rank % size :: size])
+            self.shards.whole = self.replicas.whole = self
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = timedelta(seconds=seconds)
+        for part in (self.shards, self.replicas) if self.replicas else ():
+            part.set_timeout(seconds)
         if not self.simulated:
             for group in self._groups.values():
                 group.set_timeout(self.timeout)
 
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Around a wait for other ranks, which fails when it times out or one of them closes its connection."""
+        try:
+            yield
+        except RuntimeError as error:
+            raise lost_peer(self.whole, error) from error
+
+    def _launch(self, collective: Callable, *args: Any, **kwargs: Any) -> _Work:
+        return _Work(self, collective(*args, **kwargs, async_op=True))
+
     def _group(self, purpose: str) -> dist.ProcessGroup:
         """The group for "messages", or for tensors on a device type."""
         assert self.parent is not None
-        if self.simulated:
-            return self.parent
+        if self.simulated and purpose not in self._groups:
+            self._groups[purpose] = dist.new_group(self.ranks)
         if purpose not in self._groups:
             backends = dict(pair.split(":") for pair in dist.get_backend_config(self.parent).split(","))
             backend = "gloo" if purpose in ("messages", "cpu") else backends.get(purpose, "nccl")
-            with _polite_threads() if backend == "gloo" else contextlib.nullcontext():
+            with self.watched(), _polite_threads() if backend == "gloo" else contextlib.nullcontext():
                 self._groups[purpose] = dist.new_group(
-                    dist.get_process_group_ranks(self.parent),
+                    self.ranks,
                     self.timeout,
                     backend,
                     use_local_synchronization=self.world < dist.get_world_size(),
@@ -91,23 +132,24 @@ class Wire:
         received = bytearray(size * self.world)
         sent = bytearray(body.ljust(size) * self.world)
         buffers = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (received, sent)]
-        try:  # one hop, where gloo's all-gather goes round a ring
-            self._group("messages").alltoall_base(*buffers, [], []).wait()  # type: ignore[call-overload]
-        except RuntimeError as error:
-            raise LostPeer(str(error)) from error
+        group = self._group("messages")
+        with self.watched():  # one hop, where gloo's all-gather goes round a ring
+            group.alltoall_base(*buffers, [], []).wait()  # type: ignore[call-overload]
         return [memoryview(received)[rank * size : (rank + 1) * size] for rank in range(self.world)]
 
     def send_to_all(self, message: Any, source: int) -> Any:
         """`source`'s message, which may be large."""
         box = [message]
         if self.world > 1 and not self.simulated:
-            dist.broadcast_object_list(box, group=self._group("messages"), group_src=source)
+            group = self._group("messages")
+            with self.watched():
+                dist.broadcast_object_list(box, group=group, group_src=source)
         return box[0]
 
     def broadcast_(self, tensor: Tensor, source: int = 0) -> None:
         if self.world > 1 and tensor.numel():
             dense = tensor.contiguous()
-            dist.broadcast(_bytes(dense), group=self._for(tensor)[0], group_src=source)
+            self._launch(dist.broadcast, _bytes(dense), group=self._for(tensor)[0], group_src=source).wait()
             if dense is not tensor:
                 tensor.copy_(dense)
 
@@ -118,9 +160,9 @@ class Wire:
         group, gloo = self._for(flat)
         shards = _bytes(flat).chunk(self.world)
         if gloo:  # its all-gather copies through a buffer and takes over twice as long
-            works = [dist.broadcast(s, group=group, group_src=r, async_op=True) for r, s in enumerate(shards)]
+            works = [self._launch(dist.broadcast, s, group=group, group_src=r) for r, s in enumerate(shards)]
         else:
-            works = [_all_gather(_bytes(flat), shards[self.rank], group=group, async_op=True)]
+            works = [self._launch(_all_gather, _bytes(flat), shards[self.rank], group=group)]
         return Pending(lambda: flat, works)
 
     def stack(self, tensor: Tensor) -> Tensor:
@@ -138,17 +180,26 @@ class Wire:
 
     def reduce(self, flat: Tensor, in_its_dtype: bool) -> Pending:
         """This rank's shard of the mean over ranks. The sum is in fp32 or wider unless `in_its_dtype`."""
+        if self.replicas is not None:
+            pending = self.shards.reduce(flat, in_its_dtype)
+            pending.sequel = functools.partial(self.replicas._average, in_its_dtype=in_its_dtype)
+            return pending
         if self.world == 1:
             return Pending(lambda: flat)
         group, gloo = self._for(flat)
         wide = torch.promote_types(flat.dtype, torch.float32)
         if not gloo and not flat.is_complex() and (in_its_dtype or wide == flat.dtype):
             mean = flat.new_empty(flat.numel() // self.world)
-            return Pending(lambda: mean, [_reduce_scatter(mean, flat, dist.ReduceOp.AVG, group, async_op=True)])
+            return Pending(lambda: mean, [self._launch(_reduce_scatter, mean, flat, dist.ReduceOp.AVG, group)])
         # The same bytes as a reduce-scatter, but the sum is ours to do. On gloo it is also twice as fast.
         parts = torch.empty_like(flat)
-        work = dist.all_to_all_single(_bytes(parts), _bytes(flat), group=group, async_op=True)
+        work = self._launch(dist.all_to_all_single, _bytes(parts), _bytes(flat), group=group)
         return Pending(lambda: parts.view(self.world, -1).sum(0, dtype=wide).div_(self.world), [work])
+
+    def _average(self, shard: Tensor, in_its_dtype: bool) -> Pending:
+        total = shard if in_its_dtype else shard.to(torch.promote_types(shard.dtype, torch.float32))
+        work = self._launch(dist.all_reduce, total.div_(self.world), group=self._for(total)[0])
+        return Pending(lambda: total, [work])
 
     def all_to_all(self, outgoing: Sequence[Tensor], incoming: Sequence[int]) -> Sequence[Tensor]:
         """Sends each rank its 1-D tensor, and returns those received, which have `incoming` elements each."""
@@ -156,12 +207,9 @@ class Wire:
             return outgoing
         sent = torch.cat(list(outgoing))
         received = sent.new_empty(sum(incoming))
-        dist.all_to_all_single(received, sent, list(incoming), [t.numel() for t in outgoing], self._for(sent)[0])
+        sizes = list(incoming), [tensor.numel() for tensor in outgoing]
+        self._launch(dist.all_to_all_single, received, sent, *sizes, self._for(sent)[0]).wait()
         return received.split(list(incoming))
-
-
-class LostPeer(ZeroError):
-    """A round of messages timed out, or a rank closed its connection."""
 
 
 @contextlib.contextmanager

@@ -9,9 +9,7 @@ Gathers and reductions are harmless when nobody wanted them. So a run of them th
 launched those collectives already.
 """
 
-import contextlib
 import itertools
-import time
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
@@ -19,7 +17,8 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from . import _torch
-from ._collectives import LostPeer, Wire
+from ._collectives import Wire
+from ._diagnosis import describe
 from ._errors import ZeroError
 
 
@@ -70,9 +69,7 @@ class Coordinator:
         self.rounds = 0
         self._ids = itertools.count(1)
         self._targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._plans: dict[
-            tuple, tuple[list[Request], bool]
-        ] = {}  # the last run, and whether it repeated the one before
+        self._plans: dict[tuple, tuple[list[Request], bool]] = {}  # the last run, and whether it came twice
         self._run: _Run | None = None
         self._last_phase = int(Phase.MEET)
 
@@ -98,7 +95,7 @@ class Coordinator:
         order = -target.id if phase == Phase.BACKWARD else target.id
         with _torch.internal():
             if self.wire.world == 1:
-                return getattr(target, method)(*args)
+                return _carry_out(target, method, args)
             return self._request(Request(int(phase), order, target.id, method, args))
 
     def fence(self, phase: Phase, label: str) -> None:
@@ -112,16 +109,17 @@ class Coordinator:
         self.fence(Phase.MEET, label)
 
     def _request(self, mine: Request) -> Any:
+        self.wire.activity = _ACTIVITIES[mine.phase] if mine.target else mine.method
         while True:
             while self._run and self._run.ahead:
                 request, target = self._run.ahead.popleft()
                 self._run.unwanted |= (request != mine) << len(self._run.done)
                 self._run.done.append(request)
-                result = getattr(target, request.method)(*request.args)
+                result = _carry_out(target, request.method, request.args)
                 if request == mine:
                     return result
             winner = self._round(mine)
-            result = getattr(self.find(winner.target), winner.method)(*winner.args) if winner.target else None
+            result = _carry_out(self.find(winner.target), winner.method, winner.args) if winner.target else None
             if winner == mine:
                 return result
 
@@ -129,10 +127,8 @@ class Coordinator:
         key = (self._last_phase, mine)
         replay = [] if self._run else self._plan(key)
         self.rounds += 1
-        try:
+        with _torch.profiled("agree"):
             messages = self.wire.exchange((tuple(mine), len(replay), self._run.unwanted if self._run else 0))
-        except LostPeer as error:
-            raise ZeroError(f"{self._diagnose(mine)} The backend said: {str(error).splitlines()[0]}") from error
         requests = [Request(*message[0]) for message in messages]
         winner, unanimous = min(requests), all(request == mine for request in requests)
 
@@ -165,27 +161,13 @@ class Coordinator:
             self._plans[run.key] = (wanted, wanted == self._plans.get(run.key, (None,))[0])
             self._run = None
 
-    def _diagnose(self, mine: Request) -> str:
-        """A failed round fails on all ranks that were in it, and those can still tell each other through the store."""
-        places = ["outside plain-zero, or gone"] * self.wire.world
-        places[self.wire.rank] = mine.method if not mine.target else _ACTIVITIES[Phase(mine.phase)]
-        with contextlib.suppress(RuntimeError):  # the store dies with the rank that hosts it
-            assert self.wire.parent is not None
-            store, prefix = self.wire.parent.get_group_store(), f"plain_zero/{self.rounds}/"
-            store.set(f"{prefix}{self.wire.rank}", places[self.wire.rank])
-            time.sleep(1)
-            for rank in range(self.wire.world):
-                if store.check([f"{prefix}{rank}"]):
-                    places[rank] = store.get(f"{prefix}{rank}").decode()
-        return (
-            f"Rank {self.wire.rank} waited in vain for the others (timeout={self.wire.timeout.total_seconds():g} s): "
-            f"{describe(places)}. If a rank died, its own output says why. If it waits in a collective of your own, "
-            "such as dist.barrier(), call engine.barrier() before that one: it keeps serving the other ranks. "
-            "If it is only slow, raise `timeout`."
-        )
+
+def _carry_out(target: Any, method: str, args: tuple) -> Any:
+    with _torch.profiled(method):
+        return getattr(target, method)(*args)
 
 
-_ACTIVITIES = {
+_ACTIVITIES: dict[int, str] = {
     Phase.READ: "reading sharded weights or optimizer state",
     Phase.FORWARD: "gathering weights in forward",
     Phase.TOUCH: "reading a stage-3 parameter",
@@ -196,14 +178,3 @@ _ACTIVITIES = {
     Phase.READ_GRAD: "reading a gradient",
     Phase.NORM: "taking the gradient norm",
 }
-
-
-def describe(by_rank: list[Any]) -> str:
-    """As in "rank 0: a; ranks 1, 2: b"."""
-    groups: dict[str, list[str]] = {}
-    for rank, value in enumerate(by_rank):
-        groups.setdefault(str(value), []).append(str(rank))
-    return "; ".join(
-        f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks[:8])}{', ...' * (len(ranks) > 8)}: {value}"
-        for value, ranks in groups.items()
-    )

@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 
 from . import _host
 from ._errors import ZeroError
-from ._units import resident_limit
+from ._offload import LANE_BYTES
+from ._units import find_units, resident_limit
 from .config import ZeroConfig
 
 _MOMENTS = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "Adagrad": 1, "RMSprop": 1}
@@ -27,7 +28,9 @@ def offloaded(trainable: list[Tensor], config: ZeroConfig) -> set[Tensor]:
     return chosen
 
 
-def model_state(model: nn.Module, config: ZeroConfig, world: int, moments: int = 2) -> Counter[tuple[str, str]]:
+def model_state(
+    model: nn.Module, config: ZeroConfig, world: int, moments: int = 2, accumulates: bool = False
+) -> Counter[tuple[str, str]]:
     """Bytes after a backward, by place ("device" or "host") and by the kinds of `Engine.memory()`."""
     sizes: Counter[tuple[str, str]] = Counter()
     params = list(model.parameters())
@@ -46,10 +49,28 @@ def model_state(model: nn.Module, config: ZeroConfig, world: int, moments: int =
             sizes["host", "masters"] += param.itemsize * share * (param.itemsize > narrow)
             continue
         sizes[home, "masters"] += wide * share * (wide != narrow or (param in away and not streamed))
-        sizes[home, "gradients"] += narrow * share
+        sizes[home, "gradients"] += (max(narrow, 4) if accumulates else narrow) * share
         sizes[home, "optimizer"] += moments * wide * share
     sizes["device", "buffers"] = sum(buffer.nbytes for buffer in model.buffers())
     return +sizes
+
+
+def working_memory(model: nn.Module, config: ZeroConfig, world: int) -> int:
+    """A rough bound on the device's bytes that are in flight: gathered units, whole gradients, offloaded batches."""
+
+    def size(params: Iterable[Tensor]) -> int:
+        return sum(param.numel() * (config.param_dtype or param.dtype).itemsize for param in params)
+
+    trained = [size([param]) for param in model.parameters() if param.requires_grad] or [0]
+    units = [list(module.parameters(recurse=whole)) for module, whole in find_units(model, config)]
+    if config.stage < 3:
+        gathered, bucket = 0, max(*trained, min(int(config.bucket_mb * 2**20), sum(trained)))
+    else:
+        gathered = sum(sorted(map(size, units))[-3:])
+        gathered += gathered // world * config.offload_params
+        bucket = max(size(param for param in unit if param.requires_grad) for unit in units)
+    batches = min(LANE_BYTES, 8 * sum(trained) // world) * config.offload_optimizer
+    return max(gathered + (2 if world == 1 else 3) * bucket, batches)
 
 
 def require_room(model: nn.Module, config: ZeroConfig, world: int, optimizers: Iterable[Optimizer], held: int) -> None:

@@ -212,6 +212,8 @@ class Gradients:
         owner, dtype = bucket.slots[0].owner, _wire_dtype(bucket, wide)
         while len(self._flying) > 1 or (self._flying and self._flying[0][1].nbytes > owner.bucket_bytes):
             self._land()
+        for pending, *_ in self._flying:
+            pending.advance()
         staging = self._staged.get(bucket)
         if staging is None or staging.wide > wide:  # a sum is never rounded: it waits for its own request
             staging, flat = None, torch.zeros(bucket.numel, dtype=dtype, device=bucket.device)

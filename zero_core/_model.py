@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from . import _hooks, _meta, _torch
 from ._buckets import exact_values
-from ._coordinator import Phase, describe
+from ._coordinator import Phase
+from ._diagnosis import describe
 from ._errors import ZeroError
 from ._gradients import whole_gradient
 from ._placement import cast_newcomers, place
@@ -102,7 +103,7 @@ class ShardedModel:
         settings = [
             f"{field.name}={getattr(config, field.name)!r}"
             for field in dataclasses.fields(config)
-            if field.name not in ("process_group", "device", "timeout", "source")
+            if field.name not in ("process_group", "device_mesh", "device", "timeout", "source")
         ]
         tensors = [*model.named_parameters(), *model.named_buffers()]
         self._require_equal("settings", settings)

@@ -25,6 +25,7 @@ from ._streams import Link, Mark
 
 _BATCH = 2**24  # elements; a lane holds 14 to 20 bytes for each on the device
 _LANES = 3
+LANE_BYTES = 16 * _BATCH * _LANES
 _AHEAD = 3  # batches that wait for the CPU, with their weights on the way
 _TENSORS = ("master", "weight", "grad", "exp_avg", "exp_avg_sq")
 

@@ -16,7 +16,7 @@ import zero_kernels
 
 from . import _host, _torch
 from ._buckets import Bucket
-from ._coordinator import describe
+from ._diagnosis import describe
 from ._errors import ZeroError, announce
 from ._model import ShardedModel
 from ._optimizer_kinds import Sharding, sharding_of
@@ -110,7 +110,7 @@ class ShardedOptimizer:
             return self._bare_step(*args, **kwargs)
         args, kwargs, loss = self.take_closure(args, kwargs)
         work = self.agree()
-        with _host.all_threads(any(bucket.offloaded for bucket in work)):
+        with _host.all_threads(any(bucket.offloaded for bucket in work)), _torch.profiled("update"):
             return self._update(work, loss, args, kwargs)
 
     def _update(self, work: Work, loss: Any, args: tuple, kwargs: dict) -> Any:

@@ -31,7 +31,8 @@ class OptimizerState:
         self.optimizer, self.sharding, self.runtime = optimizer, sharding, runtime
         self.id = runtime.coordinator.register(self)
         self._owners: dict[Tensor, int] = {}
-        self._loads = [0] * runtime.wire.world
+        self._wire = runtime.wire.shards  # each replica has owners of its own
+        self._loads = [0] * self._wire.world
         self._made: Counter[int] = Counter()
         self._incoming: dict = {}
         self._lazily: Callable[[Piece], Sharded] | None = None
@@ -61,7 +62,7 @@ class OptimizerState:
         state = self.optimizer.state.get(slot.param)
         if not state:
             return
-        if self.sharding is Sharding.TENSORWISE and self.owner(slot.param) != self.runtime.wire.rank:
+        if self.sharding is Sharding.TENSORWISE and self.owner(slot.param) != self._wire.rank:
             del self.optimizer.state[slot.param]
             return
         for name, value in state.items():
@@ -108,7 +109,7 @@ class OptimizerState:
         return states
 
     def _send(self, indices: tuple[int, ...]) -> dict[Tensor, dict]:
-        params, wire, states = [param for _, param in self.members()], self.runtime.wire, {}
+        params, wire, states = [param for _, param in self.members()], self._wire, {}
         for param in (params[index] for index in indices):
             own = self.optimizer.state.get(param, {}) if self.owner(param) == wire.rank else {}
             states[param] = wire.send_to_all(_torch.tree_map_only(Tensor, Tensor.cpu, own), self.owner(param))
@@ -139,7 +140,7 @@ class OptimizerState:
 
     def _at_owners(self, lazily: Callable[[Piece], Sharded]) -> dict[int, dict]:
         """A tensor-wise optimizer's state, as sharded tensors of which one rank's piece is everything."""
-        wire, states, params = self.runtime.wire, {}, [param for _, param in self.members()]
+        wire, states, params = self._wire, {}, [param for _, param in self.members()]
         held = {i: self.optimizer.state.get(p) for i, p in enumerate(params) if self.owner(p) == wire.rank}
         outline = _torch.tree_map_only(Tensor, lambda t: t.to("meta" if t.ndim else "cpu"), held)
         for owner, theirs in enumerate(wire.exchange(outline)):
@@ -173,7 +174,7 @@ class OptimizerState:
         with _torch.internal():
             for group, param in self.members():
                 slot, elsewhere = SLOTS.get(id(param)), self.sharding is Sharding.TENSORWISE
-                if param not in incoming or (elsewhere and self.owner(param) != self.runtime.wire.rank):
+                if param not in incoming or (elsewhere and self.owner(param) != self._wire.rank):
                     continue
                 state = optimizer.state[param] = dict(incoming[param])
                 if trains := slot is not None and slot.trainable and self.sharding is Sharding.ELEMENTWISE:

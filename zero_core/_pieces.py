@@ -115,7 +115,7 @@ class Ledger:
         return self.runtime.coordinator.call(phase, self, "_gather", tuple(p.key or () for p in pieces), device or "")
 
     def _gather(self, keys: tuple, device: str) -> list[Tensor]:
-        pieces, wire = [self.find(key) for key in keys], self.runtime.wire
+        pieces, wire = [self.find(key) for key in keys], self.runtime.wire.shards
         self.check(pieces, lambda _: "a tensor that is being read")
         wholes = (wire.gather_pieces(piece.values().to(piece.device), piece.place) for piece in pieces if piece)
         return [whole.to(device or None) for whole in wholes]
@@ -125,8 +125,8 @@ class Ledger:
         if pieces:
             tensors, factors = zip(*(piece.for_norm(order) for piece in pieces))
             norms = zero_kernels.norms(tensors, factors, order).to(pieces[0].device)
-            if self.runtime.wire.world > 1:
-                norms = torch.linalg.vector_norm(self.runtime.wire.stack(norms), order, dim=0)
+            if self.runtime.wire.shards.world > 1:
+                norms = torch.linalg.vector_norm(self.runtime.wire.shards.stack(norms), order, dim=0)
             for position, piece in enumerate(pieces):
                 piece.norm = (order, norms, position)
 

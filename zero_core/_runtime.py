@@ -10,22 +10,25 @@ from concurrent.futures import Future
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import _torch
 from ._collectives import Wire
 from ._coordinator import Coordinator
+from ._diagnosis import leave_word
 from ._errors import ZeroError
 from ._gradients import Gradients
 from ._offload import Offload
 from ._pieces import Ledger
 from ._window import Window
+from .config import ZeroConfig
 
 _EXIT_WAIT = 60.0  # seconds
 
 
 class Runtime:
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self.wire = Wire(group)
+    def __init__(self, group: dist.ProcessGroup | None, replicas: int) -> None:
+        self.wire = Wire(group, replicas)
         self.coordinator = Coordinator(self.wire)
         self.ledger = Ledger(self)
         self.window = Window(self)
@@ -36,34 +39,50 @@ class Runtime:
         self.models: weakref.WeakSet = weakref.WeakSet()
 
 
-_runtimes: dict[dist.ProcessGroup | None, Runtime] = {}
+_runtimes: dict[tuple[dist.ProcessGroup | None, int], Runtime] = {}
 
 
-def runtime_for(group: dist.ProcessGroup | None, device: torch.device) -> Runtime:
+def runtime_for(config: ZeroConfig, device: torch.device) -> Runtime:
     """Under torchrun this starts the default process group if nobody has."""
     if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    if group is None and dist.is_initialized():
-        group = dist.group.WORLD
-    if group not in _runtimes:
-        _runtimes[group] = Runtime(group)
-    return _runtimes[group]
+    group = config.process_group or (dist.group.WORLD if dist.is_initialized() else None)
+    key = group, _replicas(config.device_mesh, [0] if group is None else dist.get_process_group_ranks(group))
+    if key not in _runtimes:
+        _runtimes[key] = Runtime(*key)
+    return _runtimes[key]
+
+
+def _replicas(mesh: DeviceMesh | tuple[int, int] | None, ranks: list[int]) -> int:
+    if isinstance(mesh, DeviceMesh):
+        if mesh.mesh.flatten().tolist() != ranks:
+            raise ValueError(
+                f"device_mesh holds the ranks {mesh.mesh.tolist()}, but it must hold all {len(ranks)} ranks of the "
+                "process group, in order. Make it with init_device_mesh(device_type, (replicas, shards))."
+            )
+        return len(ranks) // mesh.shape[-1]
+    replicas, shards = mesh or (1, len(ranks))
+    if len(ranks) % shards or replicas not in (-1, len(ranks) // shards):
+        raise ValueError(f"device_mesh={mesh} does not fit {len(ranks)} ranks: replicas x shards must be that number.")
+    return len(ranks) // shards
 
 
 def known_runtimes() -> list[Runtime]:
     """Those whose process group still exists."""
-    for group in [group for group in _runtimes if group is not None and not _torch.group_exists(group)]:
-        del _runtimes[group]
+    for key in [key for key in _runtimes if key[0] is not None and not _torch.group_exists(key[0])]:
+        del _runtimes[key]
     return list(_runtimes.values())
 
 
 @atexit.register
 def _serve_until_all_exit() -> None:
     """A script may end with `if rank == 0: save(model)`, for which rank 0 needs the others' shards."""
-    if hasattr(sys, "last_value"):  # this rank is dying of an exception
-        return
     for runtime in known_runtimes():
-        if runtime.models:
+        if (error := getattr(sys, "last_value", None)) is not None:  # this rank is dying of it
+            leave_word(
+                runtime.wire, runtime.wire.activity if isinstance(error, ZeroError) else f"raised {error!r:.200}"
+            )
+        elif runtime.models:
             with contextlib.suppress(ZeroError, RuntimeError, ValueError):
                 # Short, because the others may be stuck in a collective that only this rank's exit will break.
                 runtime.wire.set_timeout(min(_EXIT_WAIT, runtime.wire.timeout.total_seconds()))

@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 
 from . import _torch
+from ._errors import ZeroError, announce
 from ._pieces import Edit, Piece
+from ._slots import SLOTS, Slot
 
 aten = torch.ops.aten
+_ENDLESS = 100  # skipped steps in a row; by then a scale that halves each time has tried all that fp16 can hold
 
 
 class Sharded(Tensor):
@@ -190,8 +193,31 @@ def _unscale(op: Any, tensors: Sequence[Any], found_inf: Tensor, inv_scale: Tens
     norms = _norms(op, ours)
     if norms is NotImplemented:
         norms = [torch.linalg.vector_norm(tensor.float()) for tensor in ours]
-    found_inf.masked_fill_(~torch.stack(norms).isfinite().all(), 1)
+    finite = bool(torch.stack(norms).isfinite().all())  # the scaler is about to wait for this anyway
+    if slot := SLOTS.get(ours[0].piece.grad_of or 0):
+        _count_overflows(slot, finite, found_inf, inv_scale)
+    if not finite:
+        found_inf.fill_(1)
     return None
+
+
+def _count_overflows(slot: Slot, finite: bool, found_inf: Tensor, inv_scale: Tensor) -> None:
+    """The count is kept with the first parameter of those that are unscaled together."""
+    slot.overflows = 0 if finite else slot.overflows + 1
+    if finite:
+        return
+    scale = inv_scale.reciprocal().item()
+    if slot.overflows >= _ENDLESS:
+        slot.overflows = 0
+        raise ZeroError(
+            f"The gradients were infinite or NaN in {_ENDLESS} steps in a row, all of which were skipped; the loss "
+            f"scale is now {scale:g}. Check the loss and the data for NaN, lower the learning rate or a "
+            "fixed loss scale, or use bf16."
+        )
+    if not found_inf.item() and slot.owner.runtime.wire.rank == 0:
+        announce(
+            f"the gradients overflowed at loss scale {scale:g}, so this step is skipped ({slot.overflows} in a row)"
+        )
 
 
 def _zero(op: Any, tensors: Any) -> Any:

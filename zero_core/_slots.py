@@ -42,6 +42,7 @@ class Slot:
         self.storage: weakref.ref | None = None  # of the last view into the bucket; alive while anyone holds an alias
         self.node: Any = None
         self.assignments = 0  # to `param.data`, which change the values but not the version
+        self.overflows = 0  # steps in a row that a scaler has skipped
         self.original: Tensor | None = None  # of a new parameter that was cast before it got a bucket
         SLOTS[id(param)] = self
         self.watch()

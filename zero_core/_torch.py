@@ -24,6 +24,16 @@ def group_exists(group: Any) -> bool:
     return group in torch.distributed.distributed_c10d._world.pg_map
 
 
+_UNPROFILED = contextlib.nullcontext()
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager:
+    """A named range in torch.profiler, which costs next to nothing while none runs."""
+    if not torch.autograd.profiler._is_profiler_enabled:
+        return _UNPROFILED
+    return torch.profiler.record_function(f"plain_zero::{name.lstrip('_')}")
+
+
 # Autograd
 
 backward_id = torch._C._current_graph_task_id  # -1 outside backward

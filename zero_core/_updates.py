@@ -82,7 +82,7 @@ class Loan:
     """
 
     def __init__(self, state: OptimizerState, work: Work) -> None:
-        self.state, self.work, self.wire = state, work, state.runtime.wire
+        self.state, self.work, self.wire = state, work, state.runtime.wire.shards
         self._held: dict[Slot, tuple[type, Tensor | None, bool, dict]] = {}
         for items in work.values():
             masters = self._spread(items, lambda item: item.slot.master.copy_(item.slot.exact_piece()))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import _deepspeed
 from ._sections import Sections
@@ -31,6 +32,7 @@ class ZeroConfig:
     offload_params: bool = False
     offload_fraction: float = 1.0
     process_group: dist.ProcessGroup | None = None
+    device_mesh: DeviceMesh | tuple[int, int] | None = None
     device: torch.device | str | None = None
     hold_in_no_sync: bool | None = None
     units: tuple[type | str, ...] = ()
@@ -42,8 +44,9 @@ class ZeroConfig:
     source: str | None = field(default=None, compare=False)  # named in the log and in errors
 
     def __post_init__(self) -> None:
-        if isinstance(self.units, list | set):
-            object.__setattr__(self, "units", tuple(self.units))
+        for name in ("units", "device_mesh"):
+            if isinstance(getattr(self, name), list | set):
+                object.__setattr__(self, name, tuple(getattr(self, name)))
         self._require("stage", type(self.stage) is int and 1 <= self.stage <= 3, "1, 2 or 3")
         for name in ("param_dtype", "reduce_dtype"):
             valid = getattr(self, name) in (None, *_FLOATS)
@@ -64,6 +67,12 @@ class ZeroConfig:
         self._require("units", valid, "a tuple of module classes or class names")
         valid = isinstance(self.process_group, dist.ProcessGroup | None)
         self._require("process_group", valid, "None or a process group that this rank belongs to")
+        match self.device_mesh:
+            case (int(replicas), int(shards)):
+                valid = shards > 0 and (replicas > 0 or replicas == -1)
+            case mesh:
+                valid = mesh is None or (isinstance(mesh, DeviceMesh) and mesh.ndim <= 2)
+        self._require("device_mesh", valid, "None, a DeviceMesh of one or two dimensions, or (replicas, shards)")
         self._require("device", isinstance(self.device, torch.device | str | None), "None or a device, such as 'cuda'")
         valid = self.stage == 3 or not self.offload_params
         self._require("offload_params", valid, "False below stage 3")

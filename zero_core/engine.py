@@ -1,6 +1,7 @@
 """`shard`, and the engine that it returns."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -18,7 +19,7 @@ from ._coordinator import Phase
 from ._errors import ZeroError, announce
 from ._model import MODELS, ShardedModel, note_registration
 from ._optimizer_kinds import sharding_of
-from ._runtime import runtime_for
+from ._runtime import Runtime, known_runtimes, runtime_for
 from ._slots import SLOTS
 from .config import ZeroConfig
 
@@ -42,11 +43,12 @@ def shard(
     config = (config or ZeroConfig()).replace(**settings)
     _admission.check(model, config)
     device = _target_device(model, config)
-    runtime = runtime_for(config.process_group, device or next(model.parameters(), torch.empty(0)).device)
+    runtime = runtime_for(config, device or next(model.parameters(), torch.empty(0)).device)
     runtime.wire.set_timeout(config.timeout)
     for optimizer in optimizers:  # refuse before anything changes
         sharding_of(optimizer, runtime.wire.world)
-    _require_room(model, config, runtime.wire.world, optimizers)
+    _require_one_mesh(model, runtime)
+    _require_room(model, config, runtime.wire.shards.world, optimizers)
 
     owner = ShardedModel(model, config, runtime, device)
     owner.attach(_predecessors(owner), init)
@@ -87,7 +89,7 @@ class Engine:
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """Converts an optimizer in place. Every rank calls it."""
         known = id(optimizer) in _optimizer.CONVERTED
-        _require_room(self.model, self.config, self._attached.runtime.wire.world, [optimizer])
+        _require_room(self.model, self.config, self._attached.runtime.wire.shards.world, [optimizer])
         converted = _optimizer.convert(optimizer, self._attached)
         if not known and self._owner.runtime.wire.rank == 0:
             announce(converted.describe())
@@ -222,6 +224,25 @@ class Engine:
             _update_global_hooks(needed=any(owner.id for owner in MODELS))
 
 
+def _require_one_mesh(model: nn.Module, runtime: Runtime) -> None:
+    """Models on the same ranks share one coordinator, and so one mesh."""
+
+    def rivals() -> bool:
+        return any(not params.issuperset(owner.model.parameters()) for other in others for owner in other.models)
+
+    params = set(model.parameters())
+    others = [r for r in known_runtimes() if r is not runtime and r.wire.parent is runtime.wire.parent]
+    if rivals():
+        for other in others:
+            other.window.release_all()
+        gc.collect()  # one that the user has dropped does not count
+    if rivals():
+        raise ZeroError(
+            "Another sharded model on these ranks has a different device_mesh. Give all models the same one, or call "
+            "detach() on the other engine first."
+        )
+
+
 def _require_room(model: nn.Module, config: ZeroConfig, world: int, optimizers: Sequence[Optimizer]) -> None:
     if config.offload_optimizer or config.offload_params:
         owners = {slot.owner for param in model.parameters() if (slot := SLOTS.get(id(param)))}
@@ -277,7 +298,9 @@ def _announce(owner: ShardedModel, optimizers: list[_optimizer.ShardedOptimizer]
         source = f", settings from {config.source}" if config.source else ""
         away = " and ".join(["optimizer"] * config.offload_optimizer + ["weights"] * config.offload_params)
         offload = f", {away} offloaded" if away else ""
-        parts = [f"stage {config.stage} on {wire.world} rank{'s' * (wire.world > 1)}{dtype}{offload}{source}"]
+        ranks = f"{wire.world} rank{'s' * (wire.world > 1)}"
+        ranks += f" ({wire.replicas.world} replicas)" if wire.replicas else ""
+        parts = [f"stage {config.stage} on {ranks}{dtype}{offload}{source}"]
         parts += [optimizer.describe() for optimizer in optimizers]
         if unused := [name for name in ("optimizer", "scheduler", "scaler") if getattr(config.sections, name)]:
             parts.append(f"without a host, your loop makes its own {' and '.join(unused)}")

@@ -141,7 +141,7 @@ def empty_loss(engine: Engine) -> Tensor:
 
 
 def runtime(config: ZeroConfig) -> Runtime:
-    return runtime_for(config.process_group, torch.device("cpu"))
+    return runtime_for(config, torch.device("cpu"))
 
 
 def wait_for_saves() -> None:

@@ -49,7 +49,7 @@ def _weight_piece(runtime: Runtime, param: Tensor) -> Piece:
         if slot is not None and slot.bucket is not None and not slot.departed():
             place, dtype = slot.place, torch.promote_types(slot.master.dtype, slot.stored)
         else:  # every rank has it whole, and writes its share
-            place, dtype = lay_out([param], runtime.wire.rank, runtime.wire.world)[0], param.dtype
+            place, dtype = lay_out([param], runtime.wire.shards.rank, runtime.wire.shards.world)[0], param.dtype
         piece = _WeightPiece(runtime, place, dtype, param.device)
     piece.param = param
     return piece
@@ -69,7 +69,7 @@ def _fingerprint(piece: Piece) -> int:
 
 def _fingerprints(runtime: Runtime, tensors: dict[str, Tensor]) -> dict[str, int]:
     mine = [_fingerprint(_weight_piece(runtime, tensor)) for tensor in tensors.values()]
-    return {name: sum(parts) % 2**64 for name, parts in zip(tensors, zip(*runtime.wire.exchange(mine)))}
+    return {name: sum(parts) % 2**64 for name, parts in zip(tensors, zip(*runtime.wire.shards.exchange(mine)))}
 
 
 def plain_name(name: str) -> str:

@@ -84,7 +84,7 @@ def write(runtime: Runtime, folder: Path, shared: Any, own: Any, asynchronous: b
         chunks = [_chunk(key, runtime.ledger.find(name)) for key, name in ledger_keys.items()]
         if wire.rank == 0:
             chunks += [_chunk(key, source) for key, source in sources.items() if key not in ledger_keys]
-        chunks = [chunk for chunk in chunks if length(chunk.span)]
+        chunks = [chunk for chunk in chunks if length(chunk.span) and wire.rank < wire.shards.world]  # of one replica
         if asynchronous:
             copies = [chunk.values().to("cpu", copy=True) for chunk in chunks]
             chunks = [c._replace(values=copy.detach) for c, copy in zip(chunks, copies)]

@@ -1,0 +1,139 @@
+"""The models, and each engine at its best documented settings. All use fp32 AdamW and clip the gradient norm at 1."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from torch.distributed import fsdp
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import zero_core
+from zero_core._estimate import model_state
+
+SHAPES = {  # width, layers, heads, key-value heads, MLP width, vocabulary, tied embeddings
+    "36m": (512, 8, 8, 8, 1536, 8192, False),
+    "1b": (2048, 16, 32, 8, 8192, 128256, True),
+    "7b": (4096, 32, 32, 32, 11008, 32000, False),
+    "8b": (4096, 32, 32, 8, 14336, 128256, False),
+    "13b": (5120, 40, 40, 40, 13824, 32000, False),
+}
+FIELDS = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads intermediate_size vocab_size"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+NAMES = {
+    "floor": "forward and backward alone",
+    "torch": "plain torch, autocast",
+    "ddp": "DDP",
+    "fsdp2-kept": "FSDP2, weights kept gathered",
+    "fsdp2": "FSDP2, resharded",
+    "fsdp2-offload": "FSDP2, CPU offload",
+    "ds2": "DeepSpeed stage 2",
+    "ds3": "DeepSpeed stage 3",
+    "ds2-offload": "DeepSpeed stage 2, offload",
+    "ds3-reflow": "DeepSpeed stage 3, Reflow offload",
+    "zero2": "plain-zero stage 2",
+    "zero3": "plain-zero stage 3",
+    "zero2-offload": "plain-zero stage 2, offload",
+    "zero3-offload": "plain-zero stage 3, offload",
+    "zero3-stream": "plain-zero stage 3, weights offloaded too",
+}
+
+
+def llama_config(name):
+    return LlamaConfig(**dict(zip([*FIELDS.split(), "tie_word_embeddings"], SHAPES[name])), use_cache=False)
+
+
+def build(options, engine):
+    torch.manual_seed(0)
+    dtype = DTYPE if options.lora or options.stored_in_16_bits else torch.float32
+    with torch.device("meta" if options.simulate_ranks else DEVICE):
+        model = AutoModelForCausalLM.from_config(llama_config(options.model), dtype=dtype)
+    if options.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if options.lora:
+        adapters = LoraConfig(r=16, target_modules="all-linear")
+        model = get_peft_model(model, adapters, autocast_adapter_dtype=engine != "floor")
+    return model
+
+
+def trainable(model):
+    return [param for param in model.parameters() if param.requires_grad]
+
+
+def prepare(model, engine, options, notes):
+    """Returns a function that takes one step on a batch of tokens and returns the loss. Adds figures to `notes`."""
+    if engine.startswith("ds"):
+        return deepspeed_step(model, engine)
+    forward = model
+    if engine == "floor":
+        model.to(DTYPE)
+    elif engine in ("torch", "ddp"):
+        forward = (
+            torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True) if engine == "ddp" else model
+        )
+        forward = torch.autocast(DEVICE, DTYPE)(forward) if DEVICE == "cuda" else forward
+    elif engine.startswith("fsdp2"):
+        shard_with_fsdp2(model, engine)
+    params = trainable(model)
+    optimizer = torch.optim.AdamW(params, 1e-5, fused=not engine.startswith("zero"))
+    if engine.startswith("zero"):
+        settings = {"stage": int(engine[4]), "param_dtype": DTYPE, "device": DEVICE}
+        if "-" in engine:
+            settings |= {"offload_optimizer": True, "offload_fraction": options.offload_fraction}
+        config = zero_core.ZeroConfig(**settings, offload_params=engine.endswith("stream"))
+        for (place, _), size in model_state(model, config, dist.get_world_size()).items():
+            notes[f"planned {place} GiB"] = notes.get(f"planned {place} GiB", 0) + size / 2**30
+        zero_core.shard(model, optimizer, config=config)
+
+    def step(x):
+        loss = forward(x, labels=x).loss
+        loss.backward()
+        if engine != "floor":
+            torch.nn.utils.clip_grad_norm_(params, 1.0)
+            optimizer.step()
+        if DEVICE == "cuda" and "held bytes" not in notes:
+            notes["held bytes"] = torch.cuda.memory_allocated()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def shard_with_fsdp2(model, engine):
+    shard = functools.partial(
+        fsdp.fully_shard,
+        mesh=dist.device_mesh.init_device_mesh(DEVICE, (dist.get_world_size(),)),
+        mp_policy=fsdp.MixedPrecisionPolicy(DTYPE, DTYPE if dist.get_world_size() > 1 else torch.float32),
+        reshard_after_forward=engine != "fsdp2-kept",
+        offload_policy=fsdp.CPUOffloadPolicy() if "offload" in engine else fsdp.OffloadPolicy(),
+    )
+    for module in (*(m for m in model.modules() if type(m).__name__ == "LlamaDecoderLayer"), model):
+        shard(module)
+    if next(model.parameters()).is_meta:
+        model.to_empty(device=DEVICE).init_weights()
+
+
+def deepspeed_step(model, engine):
+    import deepspeed
+
+    zero = {"stage": int(engine[2]), "overlap_comm": DEVICE == "cuda"}
+    config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": DEVICE == "cuda"}, "gradient_clipping": 1.0}
+    if "-" in engine:  # its own CPU Adam
+        zero |= {"offload_optimizer": {"device": "cpu", "pin_memory": True}} | (
+            {"reflow": {}} if "reflow" in engine else {}
+        )
+        config["optimizer"] = {"type": "AdamW", "params": {"lr": 1e-5}}
+        given = {"model_parameters": trainable(model)}
+    else:
+        given = {"optimizer": torch.optim.AdamW(trainable(model), 1e-5, fused=True)}
+    wrapped, *_ = deepspeed.initialize(model=model, config=config | {"zero_optimization": zero}, **given)
+
+    def step(x):
+        loss = wrapped(x, labels=x).loss
+        wrapped.backward(loss)
+        wrapped.step()
+        return loss.detach()
+
+    step.close = wrapped.destroy
+    return step

@@ -1,0 +1,135 @@
+"""Runs plain-zero beside its peers, and writes rows.jsonl, table.md and chart.svg.
+
+pip install ".[examples]" deepspeed matplotlib
+python benchmarks/run.py              # every suite that this machine can run
+python benchmarks/run.py full lora    # these alone; the rows of other suites in --out are kept
+"""
+
+import argparse
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import engines
+
+
+class Suite(NamedTuple):
+    title: str
+    engines: str
+    flags: str
+    ranks: int = 1
+    device: str = "cuda"
+
+
+SLOW = "--warmup 3 --steps 5"
+SUITES = {
+    "full": Suite("1.24B, full fine-tuning", "floor torch fsdp2-kept fsdp2 zero2 zero3 ds2 ds3", "--tokens 8192,1024"),
+    "lora": Suite("1.24B, LoRA", "floor torch fsdp2 zero2 zero3 ds2 ds3", "--lora --tokens 1024"),
+    "offload": Suite(
+        "1.24B, offload",
+        "zero2-offload zero3-offload fsdp2-offload ds2-offload ds3-reflow",
+        f"--tokens 8192 {SLOW}",
+    ),
+    "largest": Suite(
+        "13B, full fine-tuning",
+        "zero3-offload",
+        "--model 13b --stored-in-16-bits --offload-fraction 0.69 --checkpointing --tokens 4096 --warmup 1 --steps 2",
+    ),
+    "capped": Suite(
+        "7B, LoRA within 12 GiB", "zero3-stream", f"--model 7b --lora --cap 12 --checkpointing --tokens 4096 {SLOW}"
+    ),
+    "one-of-8": Suite("7B, one rank of 8", "fsdp2 zero3", f"--model 7b --simulate-ranks 8 --tokens 1024 {SLOW}"),
+    "nccl": Suite(
+        "36M, two NCCL ranks", "ddp fsdp2-kept fsdp2 zero2 zero3 ds2 ds3", "--model 36m --tokens 8192 --trace {out}", 2
+    ),
+    "gloo": Suite(
+        "36M, two CPU ranks", "ddp fsdp2-kept fsdp2 zero2 zero3 ds2 ds3", "--model 36m --tokens 32", 2, "cpu"
+    ),
+}
+
+
+def run(name, out):
+    suite, script = SUITES[name], Path(__file__).with_name("step_time.py")
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={suite.ranks}"] * (suite.ranks > 1)
+    chosen = [e for e in suite.engines.split() if importlib.util.find_spec("deepspeed") or not e.startswith("ds")]
+    flags = [flag.format(out=out) for flag in suite.flags.split()]
+    flags += ["--engines", ",".join(chosen), "--suite", name, "--rows", out / "rows.jsonl"]
+    return subprocess.run([sys.executable, *launcher, script, *flags]).returncode
+
+
+def panels(rows):
+    found = {}
+    for name, suite in SUITES.items():
+        for row in (row for row in rows if row["suite"] == name):
+            found.setdefault(f"{suite.title}, {row['tokens']:,} tokens a rank", []).append(row)
+    return {
+        title: sorted(rows, key=lambda row: list(engines.NAMES).index(row["engine"])) for title, rows in found.items()
+    }
+
+
+def table(rows):
+    lines = []
+    for title, members in panels(rows).items():
+        floor = next((row["ms"] for row in members if row["engine"] == "floor"), None)
+        lines += [f"**{title}**", "", "| | ms | range | overhead | peak GiB |", "|---" * 5 + "|"]
+        for row in members:
+            cells = [engines.NAMES[row["engine"]], f"{row['ms']:,.0f}", f"{row['min']:,.0f} to {row['max']:,.0f}"]
+            cells += [f"{row['ms'] - floor:.0f}" if floor else "", str(row.get("peak GiB", ""))]
+            lines.append(f"| {' | '.join(cells)} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def chart(rows, path):
+    import matplotlib.pyplot as plt
+
+    plt.rcParams |= {"svg.fonttype": "none", "font.size": 9}
+    compared = {title: members for title, members in panels(rows).items() if len(members) > 1}
+    heights = [len(members) + 1 for members in compared.values()]
+    figure, axes = plt.subplots(
+        len(compared),
+        figsize=(8, 0.6 + 0.26 * sum(heights)),
+        height_ratios=heights,
+        squeeze=False,
+        layout="constrained",
+    )
+    for (axis,), (title, members) in zip(axes, compared.items()):
+        times, names = [row["ms"] for row in members], [engines.NAMES[row["engine"]] for row in members]
+        spread = [[row["ms"] - row["min"] for row in members], [row["max"] - row["ms"] for row in members]]
+        colours = ["#1f6feb" if row["engine"].startswith("zero") else "#afb8c1" for row in members]
+        axis.bar_label(axis.barh(names, times, xerr=spread, color=colours), [f"{ms:,.0f}" for ms in times], padding=3)
+        axis.set_title(title, loc="left", fontweight="bold")
+        axis.set(xticks=[], xlim=(0, 1.1 * max(row["max"] for row in members)))
+        axis.invert_yaxis()
+        axis.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel("Median step in ms, with its range. Shorter is better.", fontsize=9)
+    figure.savefig(path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suites", nargs="*", help=", ".join(SUITES))
+    parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
+    parser.add_argument("--report-only", action="store_true", help="run nothing, and draw the rows that --out has")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    names = options.suites or [name for name, suite in SUITES.items() if suite.device == engines.DEVICE]
+    names, file = [] if options.report_only else names, options.out / "rows.jsonl"
+    options.out.mkdir(parents=True, exist_ok=True)
+    old = file.read_text().splitlines(keepends=True) if file.exists() else []
+    file.write_text("".join(line for line in old if json.loads(line)["suite"] not in names))
+    failed = [name for name in names if run(name, options.out)]
+    if rows := [json.loads(line) for line in file.read_text().splitlines()]:
+        (options.out / "table.md").write_text(table(rows))
+        print(table(rows))
+        if any(len(members) > 1 for members in panels(rows).values()):
+            chart(rows, options.out / "chart.svg")
+    sys.exit(f"These suites failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
