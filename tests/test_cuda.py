@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 import zero_core
 from harness import Tower, adamw, compare
 from ranks import DEVICE
+from zero_core import _host
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs ZERO_TEST_DEVICE=cuda and a GPU")
 
@@ -64,9 +65,19 @@ def test_a_model_on_the_cpu_goes_to_the_gpu_bucket_by_bucket(stage):
     optimizer, size = adamw(model.parameters()), sum(param.nbytes for param in model.parameters())
     base = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    engine = zero_core.shard(model, optimizer, stage=stage)
+    engine = zero_core.shard(model, optimizer, stage=stage, bucket_mb=6)
     assert torch.cuda.max_memory_allocated() - base < size * (0.65 if stage == 3 else 1.15)
     model(torch.ones(512, device="cuda")).sum().backward()
     optimizer.step()
     engine.detach("cpu")
     assert model.head.weight.is_cpu and optimizer.state[model.head.weight]["exp_avg"].is_cpu
+
+
+@pytest.mark.ranks(1)
+def test_pinned_memory_is_exact_and_falls_back_to_pageable():
+    device = torch.device("cuda", torch.cuda.current_device())
+    pinned = _host.zeros(2**20 + 1, torch.float32, device)
+    assert pinned.is_pinned() and pinned.untyped_storage().nbytes() == 2**22 + 4 and not pinned.any()
+    with pytest.warns(UserWarning, match="pageable"):
+        _host._Pages(-1, 4096).pin(pinned.data_ptr(), device)  # CUDA refuses to pin it twice
+    assert torch.ones(2, device=device).sum() == 2

@@ -43,7 +43,7 @@ def counting():
 def volume(model, stage, loss):
     """In bf16 elements, without the share that a rank would send to itself, as the ZeRO paper counts."""
     optimizer = adamw(param for param in model.parameters() if param.requires_grad)
-    zero_core.shard(model, optimizer, stage=stage, param_dtype=torch.bfloat16, device=DEVICE)
+    zero_core.shard(model, optimizer, stage=stage, param_dtype=torch.bfloat16, bucket_mb=1, device=DEVICE)
     for _ in range(4):
         with counting() as sent:
             loss().backward()

@@ -46,7 +46,7 @@ def live(slot: Slot) -> Piece | None:
     if type(grad) is not Sharded or not (slot.trainable and grad.is_whole):
         return None
     piece = grad.piece
-    return piece if piece.place is slot.place and piece.grad_of == id(slot.param) else None
+    return piece if piece.place is slot.place and piece.grad_of == slot.key else None
 
 
 def whole_gradient(grad: Tensor) -> Tensor:
@@ -149,8 +149,8 @@ class Gradients:
 
     def _claim(self, slot: Slot, own: bool = True) -> Piece:
         """The parameter's piece, made if need be. A tensor that the user put in `.grad` counts as this rank's share."""
-        if (piece := live(slot)) is None:
-            piece, foreign = self._unclaimed.pop(slot, None) or self._new_piece(slot), slot.param.grad
+        if (foreign := slot.param.grad) is None or (piece := live(slot)) is None:
+            piece = self._unclaimed.pop(slot, None) or self._new_piece(slot)
             if foreign is not None:
                 _refuse_unsupported(slot, foreign, keeps_graph=False)
                 self._hold(slot, piece, whole_gradient(foreign))
@@ -165,7 +165,7 @@ class Gradients:
     def _new_piece(self, slot: Slot) -> Piece:
         bucket = slot.bucket
         assert bucket is not None
-        piece = Piece(self.runtime, slot.place, bucket.sum_dtype, bucket.device, id(slot.param))
+        piece = Piece(self.runtime, slot.place, bucket.sum_dtype, bucket.device, slot.key)
         piece.offloaded = bucket.offloaded
         return piece
 

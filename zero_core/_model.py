@@ -26,7 +26,10 @@ from .config import ZeroConfig
 if TYPE_CHECKING:
     from ._optimizer import ShardedOptimizer
 
-_SMALLEST_BUCKET = 2**20  # bytes
+_SMALLEST_BUCKET = (
+    2**20,
+    2**23,
+)  # bytes on the CPU, and on a GPU, where a smaller one costs more host time than it hides
 MODELS: weakref.WeakSet["ShardedModel"] = weakref.WeakSet()
 
 
@@ -54,7 +57,8 @@ class ShardedModel:
         MODELS.add(self)
         # Several buckets even for a small model, or nothing would overlap.
         size = sum(p.numel() * (config.param_dtype or p.dtype).itemsize for p in model.parameters() if p.requires_grad)
-        self.bucket_bytes = min(config.bucket_mb * 2**20, max(size / 8, _SMALLEST_BUCKET))
+        on_gpu = device.type != "cpu" if device else any(not param.is_cpu for param in model.parameters())
+        self.bucket_bytes = min(config.bucket_mb * 2**20, max(size / 8, _SMALLEST_BUCKET[on_gpu]))
 
     @property
     def holds_gradients(self) -> bool:

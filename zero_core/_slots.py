@@ -32,6 +32,7 @@ class Slot:
 
     def __init__(self, param: nn.Parameter, name: str, owner: "ShardedModel", loose: bool = False) -> None:
         self.param, self.name, self.owner = param, name, owner
+        self.key = id(param)
         self.loose = loose  # known from an optimizer, not from the model
         self.id = 0  # set once the ranks have agreed on it
         self.cls = type(param)
@@ -44,7 +45,7 @@ class Slot:
         self.assignments = 0  # to `param.data`, which change the values but not the version
         self.overflows = 0  # steps in a row that a scaler has skipped
         self.original: Tensor | None = None  # of a new parameter that was cast before it got a bucket
-        SLOTS[id(param)] = self
+        SLOTS[self.key] = self
         self.watch()
 
     def wants_training(self) -> bool:
@@ -65,7 +66,7 @@ class Slot:
             self.node = _torch.accumulator(self.param)
             if WATCHED not in self.node.metadata:
                 self.node.metadata[WATCHED] = True
-                self.node.register_prehook(functools.partial(_on_gradient, id(self.param)))
+                self.node.register_prehook(functools.partial(_on_gradient, self.key))
 
     def point_at(self, data: Tensor) -> None:
         self.param.data = self.data = data

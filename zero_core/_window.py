@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -270,7 +270,7 @@ class Window:
                 shares_version = _torch.version(tensor) == version or dtype != slot.param.dtype
                 geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
             return _SavedWeight(slot, dtype, geometry, version if shares_version else None, slot.assignments)
-        if isinstance(tensor, Guard):
+        if type(tensor) is not Tensor and isinstance(tensor, Guard):
             slot = SLOTS[id(tensor)]
             geometry = (slot.place.shape, slot.place.stride, 0)  # type: ignore[assignment]
             return _SavedWeight(slot, tensor.dtype, geometry, _torch.version(tensor), slot.assignments)
@@ -278,12 +278,12 @@ class Window:
 
     def unpack(self, saved: Any) -> Tensor:
         if type(saved) is tuple:
-            _check_version(*saved)
-            return saved[0]
+            tensor, version = saved
+            return tensor if _torch.version(tensor) == version else _changed_in_place(tensor, version)
         slot, dtype, (shape, stride, offset), version, assignments = saved
         with _torch.internal():
-            if version is not None:
-                _check_version(slot.param, version)
+            if version is not None and version != _torch.version(slot.param):
+                _changed_in_place(slot.param, version)
             bucket = slot.bucket
             if bucket is None or bucket.unit is None:
                 whole = slot.param.data
@@ -317,11 +317,10 @@ class _Detaching:
         return self.pack(tensor.detach() if isinstance(tensor, nn.Parameter) else tensor)
 
 
-def _check_version(tensor: Tensor, version: int) -> None:
-    """Autograd makes this check itself only when no hooks are set."""
-    if _torch.version(tensor) != version:
-        raise RuntimeError(
-            "one of the variables needed for gradient computation has been modified by an inplace operation: "
-            f"a tensor of shape {list(tensor.shape)} is at version {tensor._version}; expected version {version}. "
-            "torch.autograd.set_detect_anomaly(True) shows the operation that saved it."
-        )
+def _changed_in_place(tensor: Tensor, version: int) -> NoReturn:
+    """Autograd checks for this itself only when no hooks are set."""
+    raise RuntimeError(
+        "one of the variables needed for gradient computation has been modified by an inplace operation: "
+        f"a tensor of shape {list(tensor.shape)} is at version {tensor._version}; expected version {version}. "
+        "torch.autograd.set_detect_anomaly(True) shows the operation that saved it."
+    )
