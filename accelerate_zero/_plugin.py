@@ -4,9 +4,10 @@ import argparse
 import contextlib
 import functools
 import io
+import itertools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -89,16 +90,35 @@ def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             return hosts.unique_keys((self.construct_pairs(node, deep=True)), path)
 
+        def construct_document(self, node: yaml.Node) -> Any:
+            hosts.check_depth(node, path, _inner_nodes)  # before any key is spelled out or any value compared
+            return super().construct_document(node)
+
+        def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+            if not isinstance(node, yaml.ScalarNode):
+                return super().construct_object(node, deep)
+            try:  # PyYAML's converters raise whatever they run into, as for the date 2001-13-45
+                str(value := super().construct_object(node, deep))  # str() refuses a number of thousands of digits
+            except (ValueError, LookupError, AttributeError, OverflowError):
+                problem = f"{node.value!r:.60} is no {node.tag.rpartition(':')[2]}. Put text in quotes"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+            return value
+
     try:
         tree = yaml.load(hosts.read_text(path), Loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
-    hosts.check_depth(tree, path)
     if not isinstance(tree, dict) or not isinstance(tree.get("deepspeed_config") or {}, dict):
         raise ValueError(
             f"{path} must hold lines of `key: value`, with the ZeRO settings indented under deepspeed_config."
         )
     return tree
+
+
+def _inner_nodes(node: yaml.Node) -> Iterable[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return itertools.chain.from_iterable(node.value)
+    return node.value if isinstance(node, yaml.SequenceNode) else ()
 
 
 def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, folder: Path) -> dict[str, Any]:
@@ -112,17 +132,25 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
         section, sources = section | given, [*sources, "the launcher's flags"]
     deepspeed: dict[str, Any] = {}
     if hosts.typed(file := str(section.get("deepspeed_config_file"))):
-        beside = Path(folder, path or "").parent / file
-        deepspeed = hosts.read_json(
-            found := beside if beside.exists() and not (folder / file).exists() else folder / file
-        )
+        candidates = folder / file, Path(folder, path or "").parent / file
+        if (found := next(filter(os.path.exists, candidates), None)) is None or found.is_dir():
+            raise ValueError(
+                f"{' and '.join(sources)}: deepspeed_config_file is {file!r:.200}, but there is no such file in the "
+                "working directory or beside the YAML file."
+            )
+        hosts.check_depth(deepspeed := hosts.read_json(found), found)
         if not isinstance(deepspeed, dict):
             raise ValueError(f"{found}: the top level must be an object in braces.")
     elif section:
         deepspeed = {"zero_optimization": {"stage": "auto"}}
     for name, (*parents, key) in _TRANSLATED.items():
         if (value := hosts.typed(section.get(name))) not in (None, "auto"):
-            node = functools.reduce(lambda node, parent: node.setdefault(parent, {}), parents, deepspeed)
+            node = deepspeed
+            for parent in parents:
+                if hosts.typed(node.get(parent)) in (None, "auto"):
+                    node[parent] = {}
+                if not isinstance(node := node[parent], dict):
+                    raise ValueError(f"{found}: {parent} must be an object in braces, not {node!r:.60}.")
             in_file = None if (old := hosts.typed(node.get(key))) == "auto" else old
             node[key] = hosts.agreed(name, in_file, file, value, " and ".join(sources))
     source = " and ".join(sources + [file] * bool(hosts.typed(file)))

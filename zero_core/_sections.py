@@ -66,16 +66,26 @@ def checked(kind: str, name: Any, params: Any, source: str) -> Section | None:
     for key, value in values.items():
         if key not in (keys := known[name].split()):
             raise ValueError(f"{source}: {name} has no parameter {key!r} here.{suggestion(key, keys)}")
-        numbers = value if key == "betas" and isinstance(value, list) else [value]
-        finite = all(isinstance(n, int | float) and 0 <= n < math.inf for n in numbers)
-        valid = value in ("log", "linear") if key == "warmup_type" else finite
-        if (not valid and value != "auto") or (key == "bias_correction" and not value):
+        if value != "auto" and not _valid(key, value):
             raise ValueError(f"{source}: {kind}.params.{key} cannot be {value!r:.60}.")
     return Section(name, values)
 
 
+def _valid(key: str, value: Any) -> bool:
+    def below(limit: float, number: Any) -> bool:
+        return isinstance(number, int | float) and 0 <= number < limit
+
+    if key == "betas":
+        return isinstance(value, list) and len(value) == 2 and all(below(1, beta) for beta in value)
+    if key == "warmup_type":
+        return value in ("log", "linear")
+    return below(math.inf, value) and (key != "bias_correction" or bool(value))
+
+
 def build_optimizer(section: Section, params: Iterable, script: Mapping[str, Any], source: str | None) -> Optimizer:
     options = section.filled(script, source)
+    if options.get("nesterov") and (not options.get("momentum") or options.get("dampening")):
+        raise ValueError(f"{source}: optimizer.params.nesterov needs a momentum above 0, and no dampening.")
     if section.type in ("sgd", "adagrad"):
         return {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad}[section.type](params, **options)
     decoupled = options.pop("adam_w_mode", True) or section.type == "adamw"  # DeepSpeed's "Adam" is AdamW by default

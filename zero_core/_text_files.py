@@ -2,11 +2,13 @@
 
 import codecs
 import difflib
+import itertools
 import json
 import math
 import os
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +41,12 @@ def read_json(path: str | os.PathLike) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict:
         return unique_keys(pairs, path)
 
+    def whole(digits: str) -> int | float:  # int() raises past 4,300 digits
+        return int(digits) if len(digits) < 400 else float(digits)
+
+    text = _LAST_COMMA.sub(blank, _COMMENT.sub(blank, read_text(path)))
     try:
-        return json.loads(_LAST_COMMA.sub(blank, _COMMENT.sub(blank, read_text(path))), object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=unique, parse_int=whole)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
@@ -60,19 +66,20 @@ def unique_keys(pairs: Iterable[tuple[Any, Any]], source: Any) -> dict[str, Any]
     return found
 
 
-def check_depth(tree: Any, source: Any) -> None:
+def _children(node: Any) -> Iterable:
+    return node.values() if isinstance(node, Mapping) else node if isinstance(node, list | tuple) else ()
+
+
+def check_depth(tree: Any, source: Any, children: Callable[[Any], Iterable] = _children) -> None:
+    """Also bounds the width: YAML's aliases let a small file stand for a vast tree."""
     level = [tree]
     for _ in range(_MAX_DEPTH):
-        level = [c for node in level if isinstance(node, dict | list) for c in _children(node)][: _MAX_BYTES + 1]
+        level = list(itertools.islice((child for node in level for child in children(node)), _MAX_BYTES + 1))
         if len(level) > _MAX_BYTES:
             break
         if not level:
             return
     raise ValueError(f"{source} is nested too deeply for a settings file.")
-
-
-def _children(node: Any) -> Iterable:
-    return node.values() if isinstance(node, dict) else node
 
 
 def typed(value: Any) -> Any:
@@ -88,6 +95,8 @@ def typed(value: Any) -> Any:
             value = float(text)
         except ValueError:
             return text
+    if isinstance(value, int) and abs(value) > sys.float_info.max:  # as for "1e999"; float() of it would raise
+        return math.inf if value > 0 else -math.inf
     return int(value) if isinstance(value, float) and math.isfinite(value) and value.is_integer() else value
 
 
