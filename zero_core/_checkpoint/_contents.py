@@ -16,12 +16,13 @@ from .. import _torch
 from .._errors import ZeroError
 from .._layout import lay_out
 from .._optimizer import CONVERTED
+from .._optimizer_kinds import Sharding
 from .._pieces import Piece
 from .._runtime import Runtime
 from .._sharded import Sharded
 from .._slots import SLOTS
 from . import _format
-from ._read import Files
+from ._read import Files, Stored
 from ._write import together, wait_for_saves, write
 
 _BLOCK = 2**22  # elements that a fingerprint takes at a time
@@ -256,6 +257,13 @@ class Checkpoint:
             resized = [name for name in resized if saved["loose"][name].shape != loose[name].shape]
             if different := sorted({*own} ^ {*old["params"]}) or resized:
                 raise self.mismatch(f"holds an optimizer whose group {number} differs in {some(different)}. {fix}")
+        converted = CONVERTED.get(id(optimizer))
+        if converted is not None and converted.state.sharding is Sharding.ELEMENTWISE:
+            for name, param in zip(_names(optimizer, models)[0], converted.params()):
+                for key, value in saved["state"].get(name, {}).items():
+                    if isinstance(value, Stored) and value.shape != param.shape:
+                        shapes = f"{list(value.shape)}, not {list(param.shape)}"
+                        raise self.mismatch(f"holds an optimizer whose {key} for {name} has shape {shapes}. {fix}")
 
     def load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any], models: Sequence[nn.Module]) -> None:
         names, loose = _names(optimizer, models)

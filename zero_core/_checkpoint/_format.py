@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 import re
 import zlib
@@ -18,6 +19,11 @@ VERSION = 1
 MANIFEST = "checkpoint.json"
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
 _FILE = re.compile(rf"{DATA_FOLDER.pattern}/[\w-]+\.(safetensors|pt)")
+DTYPES = {  # with their names in safetensors
+    **{"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64", "bool": "BOOL"},
+    **{"int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8"},
+    **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"},
+}
 MARK = "plain-zero tensor"  # (MARK, key) stands for a tensor in the saved objects
 
 
@@ -72,12 +78,66 @@ def read_manifest(folder: Path) -> dict:
             raise ZeroError(
                 f"{folder} has format version {version}, and this release reads up to {VERSION}. Upgrade plain-zero."
             )
-        intact = manifest.pop("crc32") == _checksum(manifest) and all(map(_FILE.fullmatch, manifest["files"]))
+        intact = manifest.pop("crc32") == _checksum(manifest)
     except (ValueError, KeyError, TypeError, RecursionError):
         intact = False
     if not intact:
         raise ZeroError(f"{path} is corrupted. Copy the checkpoint again, or use an earlier one.")
+    if flaw := _flaw(manifest):
+        raise corrupted(path, f"{flaw} is not valid")
     return manifest
+
+
+def corrupted(path: Path, how: str) -> ZeroError:
+    return ZeroError(f"{path} is corrupted: {how}. Copy the checkpoint again, or use an earlier one.")
+
+
+def _flaw(manifest: dict) -> str | None:
+    """The first part that no save would have written. The checksum only shows that it is as someone wrote it."""
+    data, ranks, files, tensors = map(manifest.get, ("data", "ranks", "files", "tensors"))
+    if (manifest["format"], manifest["version"]) != ("plain-zero", VERSION):
+        return "its format or version"
+    if not (isinstance(data, str) and DATA_FOLDER.fullmatch(data)):
+        return "the name of its data folder"
+    if not isinstance(files, dict) or not isinstance(tensors, dict):
+        return "its list of files or of tensors"
+    for name, entry in files.items():
+        described = isinstance(entry, dict) and entry.keys() == {"bytes", "crc32"} and _counts([*entry.values()])
+        if not (described and _FILE.fullmatch(name) and name.startswith(data)):
+            return f"its entry for the file {name!r}"
+    objects = {name.removeprefix(f"{data}/") for name in files if name.endswith(".pt")}
+    counted = type(ranks) is int and 0 < ranks == len(objects) - 1
+    if not counted or objects != {"shared.pt", *(f"rank{rank}.pt" for rank in range(len(objects) - 1))}:
+        return "its number of ranks, or its list of their files,"
+    return next((f"its entry for {key}" for key, entry in tensors.items() if not _is_tensor(entry, files)), None)
+
+
+def _counts(values: Any) -> bool:
+    return isinstance(values, list) and all(type(value) is int and 0 <= value < 2**56 for value in values)
+
+
+def _is_tensor(entry: Any, files: dict) -> bool:
+    """Whether its strides and its chunks each cover its elements exactly once."""
+    if not isinstance(entry, dict) or not {"shape", "stride", "dtype", "sharded", "chunks"} <= entry.keys():
+        return False
+    shape, stride, chunks = entry["shape"], entry["stride"], entry["chunks"]
+    if not (_counts(shape) and _counts(stride) and len(shape) == len(stride) and isinstance(chunks, list)):
+        return False
+    if str(entry["dtype"]) not in DTYPES or not _counts([math.prod(filter(None, shape))]):
+        return False
+    numel, covered = math.prod(shape), 1
+    for step, size in sorted(zip(stride, shape)) if numel else ():
+        if size > 1 and step != covered:
+            return False
+        covered *= size
+    end = 0
+    for chunk in chunks:
+        if not (isinstance(chunk, list) and len(chunk) == 3 and _counts(chunk[1:]) and end == chunk[1] < chunk[2]):
+            return False
+        if not (str(chunk[0]) in files and chunk[0].endswith(".safetensors")):
+            return False
+        end = chunk[2]
+    return end == numel and len({name for name, _, _ in chunks}) == len(chunks)
 
 
 def check_file(folder: Path, name: str, expected: dict[str, int], contents: bool = True) -> None:

@@ -2,11 +2,13 @@
 
 import functools
 import pickle
+import zipfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
@@ -28,8 +30,27 @@ class Files:
 
     def verify(self, rank: int = 0, world: int = 1, contents: bool = True) -> None:
         """Checks that every file is there, and the contents of this rank's share of them."""
+        listed: dict[str, dict] = defaultdict(dict)
+        for key, entry in self.manifest["tensors"].items():
+            for name, start, stop in entry["chunks"]:
+                listed[name][key] = (_format.DTYPES[entry["dtype"]], [stop - start])
         for index, (name, expected) in enumerate(self.manifest["files"].items()):
-            _format.check_file(self.folder, name, expected, contents and index % world == rank)
+            mine, objects = index % world == rank, name.endswith(".pt")
+            _format.check_file(self.folder, name, expected, mine and (contents or objects))  # all objects get read
+            if mine and not objects:
+                self._check_header(name, listed[name])
+            elif mine and not zipfile.is_zipfile(self.folder / name):
+                raise _format.corrupted(self.folder / name, "it is not a whole file from torch.save")
+
+    def _check_header(self, name: str, listed: dict[str, tuple]) -> None:
+        """After this no read can fail halfway through a load, or allocate more than the files hold."""
+        try:
+            file = self._open(name)
+            found = {key: ((part := file.get_slice(key)).get_dtype(), part.get_shape()) for key in file.offset_keys()}
+        except SafetensorError as error:
+            raise _format.corrupted(self.folder / name, "its header does not describe it") from error
+        if wrong := [key for key in found | listed if found.get(key) != listed.get(key)]:
+            raise _format.corrupted(self.folder, f"{name} and {_format.MANIFEST} disagree about {wrong[0]}")
 
     def objects(self, name: str, trusted: bool = False) -> Any:
         path = self.folder / self.manifest["data"] / f"{name}.pt"
@@ -46,6 +67,8 @@ class Files:
     def tree(self, all_lazy: bool = False, trusted: bool = False) -> Any:
         @functools.cache
         def tensor(key: str) -> Tensor:
+            if key not in self.manifest["tensors"]:
+                raise _format.corrupted(self.folder / _format.MANIFEST, f"it has no entry for {key}")
             stored = Stored.of(self, key)
             return stored if all_lazy or self.manifest["tensors"][key]["sharded"] else stored.whole()
 
