@@ -1,0 +1,65 @@
+"""Generated programs give the unsharded result. budget.py says how to run more of them."""
+
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+
+import budget
+import ranks
+from programs import Backward, Clip, Edit, Pass, Program, ShardAgain, Step, Weight, check, programs
+
+WORLDS = (2, 3, 1, 4, 2) if ranks.DEVICE == "cpu" else (2, 1)
+
+
+def run(program):
+    with tempfile.TemporaryDirectory() as folder:
+        ranks.run(program.world, check, program=program, folder=Path(folder, "checkpoint"))
+
+
+@budget.timeout
+def test_generated_programs(capsys):
+    ran, start = [], time.monotonic()
+
+    @budget.examples(budget.DEFAULT_PROGRAMS)
+    @given(programs(WORLDS))
+    def each(program):
+        run(program)
+        ran.append(hash(repr(program)))
+
+    each()
+    if "ZERO_TEST_PROGRAMS" in os.environ:
+        with capsys.disabled():
+            seconds = time.monotonic() - start
+            print(f"\n{len(ran)} programs ran, {len(set(ran))} different, from seed {budget.SEED}, in {seconds:.0f} s")
+
+
+ALL, ONLY_RANK_1 = Backward(((Pass((0, 1)),),)), Backward(((), (Pass((0, 1)),)))
+CLIP = Clip("2", 0.05)
+
+
+def small(stage, *actions, form="plain"):
+    layers = ((Weight((7, 13)),), (Weight((7, 13), form),))
+    return Program(2, {"stage": stage, "resident_fraction": 0, "timeout": 30}, layers, ("adamw",), (Step(actions),))
+
+
+@pytest.mark.parametrize("form", ["plain", "double"])
+def test_clip_after_another_ranks_extra_backward_reaches_more_parameters(form):
+    run(small(2, Backward(((Pass((0,)),), (Pass((0,)), Pass((1,))))), CLIP, form=form))
+
+
+def test_clip_of_an_fp64_parameter_after_a_skipped_backward():
+    run(small(2, ONLY_RANK_1, CLIP, form="double"))
+
+
+def test_clip_of_gradients_from_before_shard_after_a_skipped_backward():
+    run(small(2, ALL, ShardAgain({"stage": 2, "timeout": 30}), ONLY_RANK_1, CLIP))
+
+
+@pytest.mark.xfail(strict=True, reason="a rank's write to its shard reaches a rank that is still in backward")
+def test_stage_3_write_straight_after_unequal_backwards():
+    """Generated programs call barrier() before such a write."""
+    run(small(3, ONLY_RANK_1, Edit("data", (0, 1), wait=False)))
