@@ -473,7 +473,8 @@ def check(program, folder):
         sharded.verdicts, expected = plain.verdicts, plain.run.records
         torch.manual_seed(0)
         try:
-            with slow_link(batch=40), _new_memory_is_nan():
+            # Batches this small outnumber the device's lanes, so the CPU gets some even of a tiny model.
+            with slow_link(batch=6), _new_memory_is_nan():
                 sharded.interpret()
         except zero_core.ZeroError as error:
             if not (plain.ambiguous and "did not zero, clip or edit it alike" in str(error)):
@@ -510,8 +511,8 @@ def _settings(draw):
         settings["resident_fraction"] = draw(_pick(0, 0, 0.05, 0.4, 1))
         if draw(_rarely):
             settings["offload_params"] = True
-    if draw(_pick(False, False, True)):
-        settings |= {"offload_optimizer": True, "offload_fraction": draw(_pick(1, 1, 0.7, 0.3, 0))}
+    if draw(_pick(False, True)):
+        settings |= {"offload_optimizer": True, "offload_fraction": draw(_pick(1, 1, 1, 0.7, 0.3, 0))}
     if draw(_rarely):
         settings["hold_in_no_sync"] = stage != 1
     return settings
@@ -542,7 +543,7 @@ _backwards = st.builds(
     ),
     _rarely,
 )
-_clips = st.builds(Clip, _pick("2", "2", "value", "inf", "1"), _pick(0.05, 0.3, 100.0), _pick(None, False, True))
+_clips = st.builds(Clip, _pick("2", "2", "value", "inf", "1"), _pick(0.02, 0.02, 0.3, 100.0), _pick(None, False, True))
 _zeros = st.builds(Zero, _pick("optimizer", "model", "hand"), _pick(True, True, False))
 _others = _weighted(
     (3, st.builds(Edit, _pick(*EDITS), _tuples(_number, 1, 3))),
@@ -573,7 +574,7 @@ def programs(worlds):
         _pick(*worlds),
         _settings(),
         _tuples(_tuples(_weights, 1, 3), 1, 4),
-        _tuples(_pick("adamw", "adamw", *OPTIMIZERS), 1, 2),
+        _tuples(_pick(*["adamw"] * 5, *OPTIMIZERS), 1, 2),
         _tuples(_steps(), 1, 3),
         _pick(True, True, False),
         _rarely,
