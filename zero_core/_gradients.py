@@ -75,6 +75,8 @@ class Gradients:
         self._owed = False  # some rank has unsent gradients
         self._finishing = False
         self._editing = False
+        self.latecomers = 0  # gradients that appeared while this rank only served other ranks' backwards
+        self.short_norm = False  # some did so during its last norm, whose list of gradients was made without them
         self._lanes: dict[torch.device, Lane] = {}
 
     def _on_lane(self, device: torch.device) -> AbstractContextManager:
@@ -313,10 +315,12 @@ class Gradients:
         self._owed, others = any(unsent for _, unsent in reports), 0
         for theirs, _ in reports:
             others |= theirs & ~mask
-        self._arrived, self._editing, self._lanes = {}, False, {}
+        self._arrived, self._editing, self._lanes, self.short_norm = {}, False, {}, False
         while others:
             others ^= 1 << (key := others.bit_length() - 1)
-            mine[key] = self._claim(self.runtime.coordinator.find(key), own=False)
+            slot = self.runtime.coordinator.find(key)
+            self.latecomers += not mask and slot.param.grad is None
+            mine[key] = self._claim(slot, own=False)
         for key, piece in mine.items():
             if piece.key is None:
                 self.runtime.ledger.enter(piece, key, self._serial)
@@ -337,7 +341,7 @@ class Gradients:
 
     def checked(self, slots: list[Slot]) -> list[Piece | None]:
         """Each slot's gradient, known to be the same one on every rank. All ranks call it."""
-        pieces = [live(slot) for slot in slots]
+        pieces, self.short_norm = [live(slot) for slot in slots], False
         for slot, piece in zip(slots, pieces):
             if piece and piece.source:
                 _refuse_lost_write(slot, piece)

@@ -139,9 +139,12 @@ def _view(op: Any, tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
 
 
 def _norms(op: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+    before = {t.piece.runtime.gradients: t.piece.runtime.gradients.latecomers for t in tensors if type(t) is Sharded}
     pieces = _settled(tensors) if ord > 0 else None
     if not pieces or not all(piece.runtime.gradients.measure(piece, float(ord)) for piece in pieces):
         return NotImplemented
+    for gradients, latecomers in before.items():
+        gradients.short_norm |= gradients.latecomers != latecomers
     vectors: dict[tuple, Sequence[Tensor]] = {}  # copies, since the caller may write to its norms
     norms = []
     for piece in pieces:
@@ -165,7 +168,8 @@ def _norm(op: Any, tensor: Sharded, ord: float = 2, dim: Any = None, keepdim: bo
 def _scale(op: Any, tensors: Any, factor: Tensor) -> Any:
     """Only notes the factor: the update applies it in its own pass over the gradients."""
     listed = [tensors] if isinstance(tensors, Tensor) else tensors
-    scalar = type(factor) is Tensor and factor.ndim == 0 and factor.dtype == torch.float32
+    # One fp64 parameter makes the norm, and so the factor, fp64.
+    scalar = type(factor) is Tensor and factor.ndim == 0 and factor.dtype in (torch.float32, torch.float64)
     pieces = _settled(listed, edit=True) if scalar else None
     if not pieces or any(piece.grad_of is None for piece in pieces):
         return (_elementwise if tensors is not listed else _foreach)(op, tensors, factor)
@@ -173,12 +177,18 @@ def _scale(op: Any, tensors: Any, factor: Tensor) -> Any:
     edit: Edit = ("mul_", (factor,), {})
     products: dict[tuple, tuple] = {}
     for piece in pieces:
+        if piece.runtime.gradients.short_norm:  # its factor is wrong, so it is given the others', as an idle rank is
+            piece.contributed = False
+            continue
+        piece.edited("scale", edit)
+        if factor.dtype == piece.dtype == torch.float64:  # the kernels take only fp32 factors
+            (values := piece.values()).mul_(factor.to(values.device))
+            continue
         key = (id(piece.factor), piece.device)
         if key not in products:  # the old factor is kept too, so that its id stays taken
-            new = factor.to(piece.device)
+            new = factor.to(piece.device, torch.float32)
             products[key] = (new if piece.factor is None else piece.factor * new, piece.factor)
         piece.factor = products[key][0]
-        piece.edited("scale", edit)
     return None if tensors is listed else tensors
 
 

@@ -55,6 +55,7 @@ def shard(
     _update_global_hooks(needed=True)
     engine = Engine(owner)
     converted = [_optimizer.convert(optimizer, owner) for optimizer in optimizers]
+    runtime.gradients.settle([owner])  # a rank would clip gradients that are still plain without the others
     _announce(owner, converted)
     return engine
 
