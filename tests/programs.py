@@ -223,11 +223,8 @@ class Toggle:
 class Edit:
     how: str
     tensors: tuple
-    wait: bool = True  # at stage 3 a write would reach a rank that is still in its backward: see test_generated.py
 
     def __call__(self, job):
-        if self.wait and job.apart and job.stage == 3:
-            job.meet()
         for param in job.chosen(self.tensors):
             EDITS[self.how](job.model, param)
 
@@ -403,7 +400,7 @@ class Job:
     def shard(self, settings):
         self.run.settings = settings if self.sharded else None
         self.run.shard(self.model, *self.optimizers)
-        self.stage, self.apart = settings["stage"], False
+        self.apart = False
 
     def weights(self):
         return self.engine.full_state_dict() if self.sharded else self.model.state_dict()
@@ -447,7 +444,7 @@ def _poison_padding(engine):
             gaps = torch.ones(bucket.numel, dtype=torch.bool)
             for slot in bucket.slots:
                 gaps[slot.place.offset : slot.place.offset + slot.place.numel] = False
-            for tensor in (bucket.flat, bucket.shard, bucket.master, bucket._fetched):
+            for tensor in (bucket.flat, bucket.shard, bucket.master, bucket._fetched, bucket.before_touch):
                 if tensor is not None:
                     mask = gaps if len(tensor) == len(gaps) else gaps[bucket.own]
                     tensor.data.masked_fill_(mask.to(tensor.device), torch.nan)

@@ -6,11 +6,13 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import given
 
 import budget
 import ranks
-from programs import Backward, Clip, Edit, Pass, Program, ShardAgain, Step, Weight, check, programs
+from harness import Run, Tower, assert_same, settings_for
+from programs import EDITS, Backward, Clip, Edit, Pass, Program, ShardAgain, Step, Weight, check, programs
 
 WORLDS = (2, 3, 1, 4, 2) if ranks.DEVICE == "cpu" else (2, 1)
 
@@ -59,7 +61,28 @@ def test_clip_of_gradients_from_before_shard_after_a_skipped_backward():
     run(small(2, ALL, ShardAgain({"stage": 2, "timeout": 30}), ONLY_RANK_1, CLIP))
 
 
-@pytest.mark.xfail(strict=True, reason="a rank's write to its shard reaches a rank that is still in backward")
-def test_stage_3_write_straight_after_unequal_backwards():
-    """Generated programs call barrier() before such a write."""
-    run(small(3, ONLY_RANK_1, Edit("data", (0, 1), wait=False)))
+@pytest.mark.parametrize("how", EDITS)
+def test_a_stage_3_write_does_not_reach_a_rank_that_is_still_in_backward(how):
+    run(small(3, ONLY_RANK_1, Edit(how, (0, 1))))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("how", EDITS)
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+def test_a_write_does_not_reach_a_rank_that_is_still_reading(stage, how, dtype):
+    def program(run, waits):
+        torch.manual_seed(0)
+        model, _ = run.start(Tower(4))
+        if run.rank == 0:
+            run.note([param.detach().clone() for param in model.parameters()])
+            run.note({name: value.to(dtype) for name, value in run.engines[model].full_state_dict().items()})
+        if waits:
+            run.barrier()
+        for block in model.blocks[::3]:
+            EDITS[how](model, block.up.weight)
+        run.note(model(run.batch()))
+        run.barrier()
+        return run.records
+
+    assert_same(*(program(Run(settings_for(stage, param_dtype=dtype)), waits) for waits in (False, True)), 0)

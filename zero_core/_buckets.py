@@ -52,6 +52,7 @@ class Bucket:
         self.wanted = False  # whether this rank, not another, asked for the next gather
         self.pending: Pending | None = None
         self.lane = Lane(self.device)  # on which `flat` was last gathered
+        self.before_touch: Tensor | None = None  # `flat` as it was, while this rank may be ahead in writing to it
         self.gradient_memory = {slot: _host.Reusable() for slot in slots if self.offloaded}
         self.landed: Mark | None = None  # the end of the last copy into that memory
         self._fetched: Tensor | None = None  # the streamed shard as `flat` got it, to tell whether it was written to
@@ -111,7 +112,7 @@ class Bucket:
         # that adds up the storages of all live tensors would otherwise count them twice.
         self._flat = flat.untyped_storage() if flat is not None and self.unit is None else flat
         if flat is None:
-            self._fetched = None
+            self._fetched = self.before_touch = None
 
     @property
     def shard(self) -> Tensor:
@@ -154,16 +155,30 @@ class Bucket:
 
     def write_back(self) -> None:
         """Keeps what was written to gathered stage-3 weights. Only comparing tells whether anything was."""
+        self.before_touch = None
         if self.unit is not None and self.exposed:
             assert self.flat is not None
             if self._fetched is not None:
                 self.wait()
-                if not self._fetched.view(torch.int64).equal(self.flat[self.own].view(torch.int64)):
+                if not _same_bits(self._fetched, self.flat[self.own]):
                     self.shard.copy_(self._fetched.copy_(self.flat[self.own]))
             elif self.shard.dtype == self.dtype:
                 self.shard.copy_(self.flat[self.own])
             else:
                 zero_kernels.absorb_(self.shard, self.flat[self.own])
+
+    def take_in_assignments(self) -> None:
+        for slot in self.slots if self.exposed else ():
+            if not slot.at_home():
+                slot.come_home()
+
+    def commit(self) -> None:
+        """Waits for the other ranks to write to a touched bucket too. Until then they are served its old values."""
+        if self.before_touch is not None:
+            self.take_in_assignments()
+            if not _same_bits(self.before_touch, self.flat):  # type: ignore[arg-type]
+                self.runtime.coordinator.call(Phase.WRITE, self, "keep_writes")
+            self.before_touch = None
 
     def wait(self) -> None:
         if self.pending is not None:
@@ -201,18 +216,30 @@ class Bucket:
     # Requests that the coordinator has every rank carry out.
 
     def gather(self) -> None:
-        self.write_back()
+        if self.before_touch is None:
+            self.write_back()
         self.share(self.wanted)
+
+    def keep_writes(self) -> None:
+        self.take_in_assignments()
+        self.write_back()
 
     def reduce(self, wide: bool) -> None:
         self.runtime.gradients.launch(self, wide)
 
     def gather_exact(self) -> Tensor:
-        self.write_back()
-        shard = self.shard if self.master is None else reconciled(self.master, self.shard)
+        if self.before_touch is None:
+            self.write_back()
+        shard = self.shard if self.master is None else self.master
         flat = torch.empty(self.numel, dtype=shard.dtype, device=self.device)
-        flat[self.own] = shard
-        return self.runtime.wire.shards.all_gather_(flat).wait()
+        flat[self.own] = shard if self.unit is None or self.master is None else reconciled(shard, self.shard)
+        self.runtime.wire.shards.all_gather_(flat).wait()
+        # Resident weights count as this rank has them: another may be further on, and have written to its own.
+        return flat if self.unit is not None else reconciled(flat, self.flat)  # type: ignore[arg-type]
+
+
+def _same_bits(one: Tensor, other: Tensor) -> bool:
+    return one.view(torch.int64).equal(other.view(torch.int64))
 
 
 def exact_values(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:
@@ -224,6 +251,7 @@ def exact_values(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:
         members = by_bucket.pop(bucket := next(iter(by_bucket)))
         flat = None
         if bucket is not None and (bucket.unit is not None or bucket.master is not None):
+            bucket.commit()
             flat = bucket.runtime.coordinator.call(Phase.READ, bucket, "gather_exact")
         for slot in members:
             exact, current = slot.original if flat is None else slot.place.in_bucket(flat), slot.param.data

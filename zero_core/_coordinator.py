@@ -34,10 +34,11 @@ class Phase(IntEnum):
     RELAYOUT = 6
     MICRO_END = 7  # of a backward that others may repeat before this step's last: no_sync, autograd.grad
     BACKWARD_END = 8
-    READ_GRAD = 9  # waits for ranks that run more backwards
-    NORM = 10
-    EDIT_GRAD = 11  # waits for ranks that still read the unedited gradients
-    MEET = 12  # every rank must ask for the same thing: step, barrier, save
+    WRITE = 9  # to a stage-3 weight; waits for ranks that still use its old values
+    READ_GRAD = 10  # waits for ranks that run more backwards
+    NORM = 11
+    EDIT_GRAD = 12  # waits for ranks that still read the unedited gradients
+    MEET = 13  # every rank must ask for the same thing: step, barrier, save
 
 
 _REPLAYABLE = (Phase.FORWARD, Phase.BACKWARD)
@@ -175,6 +176,7 @@ _ACTIVITIES: dict[int, str] = {
     Phase.RELAYOUT: "taking in new or changed parameters",
     Phase.MICRO_END: "at the end of backward",
     Phase.BACKWARD_END: "at the end of backward",
+    Phase.WRITE: "writing to a stage-3 parameter",
     Phase.READ_GRAD: "reading a gradient",
     Phase.NORM: "taking the gradient norm",
 }

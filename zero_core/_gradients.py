@@ -289,6 +289,7 @@ class Gradients:
         with _torch.internal():
             self._finishing = True
             try:
+                self.runtime.window.commit()
                 self.runtime.window.release_all()
                 self._keep_budget(0)
                 self._collect(models)

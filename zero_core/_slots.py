@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from . import _torch
 from ._checkpoint._read import piece_of
+from ._coordinator import Phase
 from ._layout import Place, dense_stride
 
 if TYPE_CHECKING:
@@ -135,6 +136,8 @@ class Slot:
         """Keeps the full precision of a value that is about to be copied into the weight."""
         bucket = self.bucket
         if bucket is not None and self.master.dtype != bucket.dtype and whole.shape == self.place.shape:
+            if bucket.unit is not None:
+                bucket.runtime.coordinator.fence(Phase.WRITE, "load_state_dict()")
             self.master.copy_(piece_of(whole, self.place))
             if bucket.flat is not None:  # or the old weight would pass for a write
                 bucket.flat[bucket.own][self.place.local] = self.master

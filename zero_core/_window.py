@@ -74,6 +74,7 @@ class Window:
     def enter(self, key: Any, units: Iterable[Unit], keep_guards: bool = False) -> None:
         self.held.clear()
         if not self._scopes and _torch.backward_id() == -1:
+            self.commit()
             self.release_all()
         pinned: list[Unit] = []
         self._scopes.append(_Scope(key, pinned, self.push_hooks(), sys.exception()))
@@ -120,6 +121,9 @@ class Window:
         with _torch.internal():
             self._demand(unit)
             self._expose(unit, slot)
+            outside = not self._scopes and _torch.backward_id() == -1
+            if outside and slot.bucket.before_touch is None and self.runtime.wire.world > 1:
+                slot.bucket.before_touch = slot.bucket.flat.clone()  # type: ignore[union-attr]
         unit.pins += 1
         try:
             yield
@@ -146,7 +150,9 @@ class Window:
     def _first_use(self, unit: Unit, in_backward: bool) -> None:
         phase = Phase.BACKWARD if in_backward else Phase.FORWARD if self._scopes else Phase.TOUCH
         for idle in [other for other in self._open if other is not unit and not other.pins][:-1]:
-            self._release(idle)
+            self.commit([idle])
+            if idle in self._open:  # a request served meanwhile may have released it
+                self._release(idle)
         self._sweep()
         self._fetch(unit, phase)
         if phase != Phase.TOUCH:
@@ -193,9 +199,8 @@ class Window:
     def drop(self, bucket: Bucket) -> None:
         """Keeps what was written, and frees the gathered weights unless they have to linger."""
         if bucket.exposed:
+            bucket.take_in_assignments()
             for slot in bucket.slots:
-                if not slot.at_home():
-                    slot.come_home()
                 if slot.data is not None and slot.alias() is not None:
                     hide(slot)
             bucket.write_back()
@@ -209,6 +214,13 @@ class Window:
         for bucket in list(self._lingering) if self._lingering else ():
             if all(slot.alias() is None for slot in bucket.slots):
                 self.drop(bucket)
+
+    def commit(self, units: Iterable[Unit] | None = None) -> None:
+        """Goes before a release wherever other ranks may lag behind this one."""
+        for bucket in [bucket for unit in units or self._open for bucket in unit.buckets]:
+            if bucket.before_touch is not None:
+                with _torch.internal():
+                    bucket.commit()
 
     def release_all(self) -> None:
         """Ends a pass. Units that are pinned stay."""
