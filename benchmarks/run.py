@@ -24,10 +24,12 @@ class Suite(NamedTuple):
     device: str = "cuda"
 
 
-SLOW = "--warmup 3 --steps 5"
+FEW, SLOW = "--warmup 3 --steps 7", "--warmup 2 --steps 5"
 SUITES = {
-    "full": Suite("1.24B, full fine-tuning", "floor torch fsdp2-kept fsdp2 zero2 zero3 ds2 ds3", "--tokens 8192,1024"),
-    "lora": Suite("1.24B, LoRA", "floor torch fsdp2 zero2 zero3 ds2 ds3", "--lora --tokens 1024"),
+    "full": Suite(
+        "1.24B, full fine-tuning", "floor torch fsdp2-kept fsdp2 zero2 zero3 ds2 ds3", f"--tokens 8192,1024 {FEW}"
+    ),
+    "lora": Suite("1.24B, LoRA", "floor torch fsdp2 zero2 zero3 ds2 ds3", f"--lora --tokens 1024 {FEW}"),
     "offload": Suite(
         "1.24B, offload",
         "zero2-offload zero3-offload fsdp2-offload ds2-offload ds3-reflow",
@@ -43,7 +45,10 @@ SUITES = {
     ),
     "one-of-8": Suite("7B, one rank of 8", "fsdp2 zero3", f"--model 7b --simulate-ranks 8 --tokens 1024 {SLOW}"),
     "nccl": Suite(
-        "36M, two NCCL ranks", "ddp fsdp2-kept fsdp2 zero2 zero3 ds2 ds3", "--model 36m --tokens 8192 --trace {out}", 2
+        "36M, two NCCL ranks",
+        "ddp fsdp2-kept fsdp2 zero2 zero3 ds2 ds3",
+        f"--model 36m --tokens 8192 {FEW} --trace {{out}}",
+        2,
     ),
     "gloo": Suite(
         "36M, two CPU ranks", "ddp fsdp2-kept fsdp2 zero2 zero3 ds2 ds3", "--model 36m --tokens 32", 2, "cpu"

@@ -51,6 +51,7 @@ def start_ranks(simulated=None):
     if ON_GPU:
         if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():  # NCCL must take them for hosts
             os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+            os.environ["NCCL_IB_DISABLE"] = "1"
             os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if simulated:

@@ -26,6 +26,7 @@ def counting():
             lambda tensor, group_src, **_: tensor.nbytes * (world - 1) * (group_src == dist.get_rank()),
         ),
         (dist, "all_to_all_single", lambda _, tensor, **__: tensor.nbytes * (world - 1) / world),
+        (dist, "isend", lambda tensor, **_: tensor.nbytes),
         (dist, "all_reduce", lambda tensor, **_: 2 * tensor.nbytes * (world - 1) / world),
         (_collectives, "_all_gather", lambda _, shard, **__: shard.nbytes * (world - 1)),
         (_collectives, "_reduce_scatter", lambda shard, *_, **__: shard.nbytes * (world - 1)),

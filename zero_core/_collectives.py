@@ -191,10 +191,30 @@ class Wire:
         if not gloo and not flat.is_complex() and (in_its_dtype or wide == flat.dtype):
             mean = flat.new_empty(flat.numel() // self.world)
             return Pending(lambda: mean, [self._launch(_reduce_scatter, mean, flat, dist.ReduceOp.AVG, group)])
-        # The same bytes as a reduce-scatter, but the sum is ours to do. On gloo it is also twice as fast.
+        if gloo and flat.is_cpu:
+            return self._reduce_by_pairs(flat, group, wide)
+        # The same bytes as a reduce-scatter, but the sum is ours to do.
         parts = torch.empty_like(flat)
         work = self._launch(dist.all_to_all_single, _bytes(parts), _bytes(flat), group=group)
         return Pending(lambda: parts.view(self.world, -1).sum(0, dtype=wide).div_(self.world), [work])
+
+    def _reduce_by_pairs(self, flat: Tensor, group: dist.ProcessGroup, wide: torch.dtype) -> Pending:
+        """Gloo's reduce-scatter sends as much as an all-reduce, and its all-to-all copies the shard that stays."""
+        shards, works, parts = flat.chunk(self.world), [], []
+        with self.watched():
+            for step in range(1, self.world):
+                source, target = (self.rank - step) % self.world, (self.rank + step) % self.world
+                parts.append(torch.empty_like(shards[0]))
+                works.append(dist.irecv(_bytes(parts[-1]), group=group, group_src=source))
+                works.append(dist.isend(_bytes(shards[target]), group=group, group_dst=target))
+
+        def mean() -> Tensor:
+            total = parts[0].to(wide)
+            for part in (*parts[1:], shards[self.rank]):
+                total.add_(part)
+            return total.div_(self.world)
+
+        return Pending(mean, [_Work(self, work) for work in works])
 
     def _average(self, shard: Tensor, in_its_dtype: bool) -> Pending:
         total = shard if in_its_dtype else shard.to(torch.promote_types(shard.dtype, torch.float32))
