@@ -84,7 +84,7 @@ def measure(options, engine):
     gc.collect()
     base = torch.cuda.memory_allocated() if ON_GPU else 0  # what an earlier engine has left
     began, model = time.perf_counter(), engines.build(options, engine)
-    if options.cap:
+    if options.cap and ON_GPU:
         model.cpu()
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(options.cap * 2**30 / torch.cuda.mem_get_info()[1])
@@ -109,7 +109,7 @@ def measure(options, engine):
         if "held bytes" in notes:
             row["state GiB"] = round((notes["held bytes"] - base) / 2**30, 2)
         row |= {name: round(value, 2) for name, value in notes.items() if name.startswith("planned")}
-        if options.trace:
+        if options.trace and ON_GPU:
             row["overlap"] = overlap(step, x, f"{options.trace}/{engine}-rank{dist.get_rank()}.json")
         yield row | {"seconds": round(time.perf_counter() - began)}
     getattr(step, "close", lambda: None)()
