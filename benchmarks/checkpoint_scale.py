@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import zero_core
-from zero_core._cli import main as command
+from zero_core._commands._cli import main as command
 
 
 def resident_mib(field):

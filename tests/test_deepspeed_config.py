@@ -13,7 +13,8 @@ import zero_core
 from accelerate_zero._launch import _normalised
 from accelerate_zero._plugin import launch_settings, read_yaml
 from harness import Tower
-from zero_core import ZeroConfig, ZeroError, _deepspeed, hosts
+from zero_core import ZeroConfig, ZeroError, hosts
+from zero_core._settings import _deepspeed
 
 TEXT = """{
   "bf16": {"enabled": true},

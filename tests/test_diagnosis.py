@@ -18,7 +18,7 @@ from ranks import DEVICE, free_port
 from test_errors import started
 from test_launchers import finish, start
 from zero_core import ZeroError
-from zero_core._cli import main as command
+from zero_core._commands._cli import main as command
 
 starts_ranks = pytest.mark.skipif(DEVICE != "cpu", reason="starts CPU ranks")
 SCRIPT = "tests/scripts/mishaps.py"

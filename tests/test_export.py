@@ -15,7 +15,7 @@ from harness import Run, Tower, adamw, assert_same, settings_for
 from ranks import DEVICE
 from test_checkpoints import FIXTURE
 from test_stage3 import llama, lm_loss
-from zero_core._cli import main
+from zero_core._commands._cli import main
 
 
 def exported(model, tmp_path, *flags, **options):

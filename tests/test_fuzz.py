@@ -28,8 +28,10 @@ import ranks
 import zero_core
 from accelerate_zero._plugin import FLAGS, launch_settings, read_yaml
 from harness import Run, adamw, assert_same, settings_for
-from zero_core import ZeroConfig, ZeroError, _cli, _deepspeed, _sections
+from zero_core import ZeroConfig, ZeroError
 from zero_core._checkpoint import _format
+from zero_core._commands import _cli
+from zero_core._settings import _deepspeed, _sections
 
 pytestmark = budget.timeout
 

@@ -19,7 +19,7 @@ from harness import WIDTH, Tower, adamw, assert_same, live_bytes
 from lightning_zero import ZeroFabricStrategy, ZeroStrategy
 from ranks import DEVICE
 from zero_core import ZeroError
-from zero_core._cli import main as command
+from zero_core._commands._cli import main as command
 
 STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 DDP = "ddp_find_unused_parameters_true"

@@ -12,8 +12,8 @@ import zero_core
 from harness import adamw, live_bytes
 from ranks import DEVICE
 from test_stage3 import llama
-from zero_core import _plan
-from zero_core._cli import main as command
+from zero_core._commands import _plan
+from zero_core._commands._cli import main as command
 
 
 @pytest.fixture

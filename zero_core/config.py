@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _deepspeed
-from ._sections import Sections
-from ._text_files import suggestion
+from ._settings import _deepspeed
+from ._settings._sections import Sections
+from ._settings._text_files import suggestion
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 

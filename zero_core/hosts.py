@@ -15,19 +15,19 @@ from ._checkpoint import _write
 from ._checkpoint._contents import Checkpoint as Checkpoint
 from ._checkpoint._contents import Snapshot as Snapshot
 from ._checkpoint._format import is_checkpoint as is_checkpoint
-from ._deepspeed import read as read_deepspeed
 from ._host import ranks_here
 from ._optimizer import CONVERTED
 from ._runtime import Runtime, known_runtimes, runtime_for
-from ._sections import WarmupSchedule as WarmupSchedule
-from ._sections import build_optimizer as build_optimizer
+from ._settings._deepspeed import read as read_deepspeed
+from ._settings._sections import WarmupSchedule as WarmupSchedule
+from ._settings._sections import build_optimizer as build_optimizer
+from ._settings._text_files import check_depth as check_depth
+from ._settings._text_files import read_json as read_json
+from ._settings._text_files import read_text as read_text
+from ._settings._text_files import suggestion as suggestion
+from ._settings._text_files import typed as typed
+from ._settings._text_files import unique_keys as unique_keys
 from ._slots import SLOTS
-from ._text_files import check_depth as check_depth
-from ._text_files import read_json as read_json
-from ._text_files import read_text as read_text
-from ._text_files import suggestion as suggestion
-from ._text_files import typed as typed
-from ._text_files import unique_keys as unique_keys
 from .config import ZeroConfig
 from .engine import Engine
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from ._errors import ZeroError
-from ._estimate import model_state, working_memory
-from .config import ZeroConfig
+from .._errors import ZeroError
+from .._estimate import model_state, working_memory
+from ..config import ZeroConfig
 
 GIB = 2**30
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from .._errors import announce
 from . import _sections
-from ._errors import announce
 from ._text_files import check_depth, read_json, suggestion, typed, unique_keys
 
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import zero_kernels
 
-from . import _host
+from .. import _host
 
 _PACKAGES = "plain-zero torch triton lightning pytorch-lightning accelerate transformers peft trl bitsandbytes".split()
 

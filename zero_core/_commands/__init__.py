@@ -1,0 +1,1 @@
+"""The `plain-zero` command. Training imports none of it."""

@@ -1,0 +1,1 @@
+"""Settings from DeepSpeed's config files."""
