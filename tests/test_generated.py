@@ -1,5 +1,6 @@
 """Generated programs give the unsharded result. budget.py says how to run more of them."""
 
+import dataclasses
 import os
 import tempfile
 import time
@@ -59,6 +60,11 @@ def test_clip_of_an_fp64_parameter_after_a_skipped_backward():
 
 def test_clip_of_gradients_from_before_shard_after_a_skipped_backward():
     run(small(2, ALL, ShardAgain({"stage": 2, "timeout": 30}), ONLY_RANK_1, CLIP))
+
+
+def test_clip_by_value_on_a_rank_that_skips_backward_step_after_step():
+    program = small(2, ONLY_RANK_1, Clip("value", 0.02))
+    run(dataclasses.replace(program, steps=program.steps * 3))
 
 
 @pytest.mark.parametrize("how", EDITS)

@@ -74,7 +74,7 @@ class Gradients:
         self._unsent: dict[Slot, Piece] = {}
         self._owed = False  # some rank has unsent gradients
         self._finishing = False
-        self._editing = False
+        self._editing = False  # this rank has waited for the others' backwards since they last were together
         self.latecomers = 0  # gradients that appeared while this rank only served other ranks' backwards
         self.short_norm = False  # some did so during its last norm, whose list of gradients was made without them
         self._lanes: dict[torch.device, Lane] = {}
@@ -342,7 +342,7 @@ class Gradients:
 
     def checked(self, slots: list[Slot]) -> list[Piece | None]:
         """Each slot's gradient, known to be the same one on every rank. All ranks call it."""
-        pieces, self.short_norm = [live(slot) for slot in slots], False
+        pieces, self.short_norm, self._editing = [live(slot) for slot in slots], False, False
         for slot, piece in zip(slots, pieces):
             if piece and piece.source:
                 _refuse_lost_write(slot, piece)
