@@ -1,4 +1,4 @@
-"""The CPU kernel beside torch's fused AdamW and DeepSpeed's CPU Adam, and the bandwidth that memory allows."""
+"""The CPU kernel beside torch's fused AdamW and DeepSpeed's CPU Adam, and the bandwidth of a plain pass over memory."""
 
 import argparse
 import importlib.util
@@ -32,11 +32,11 @@ def main(arguments=None):
     def ours(weight, grad):
         return lambda: zero_kernels.adam_([zero_kernels.AdamSegment(master, weight, grad, None, *moments, settings)])
 
-    def ceiling():  # each element is read and written once, with next to no arithmetic
+    def plain_pass():  # each element is read and written once, with next to no arithmetic
         return lambda: torch._foreach_neg_([master, moments[0]]), 16
 
     rows = {  # what to run, and the bytes that it reads and writes for an element
-        "negating in place (the ceiling)": ceiling,
+        "a plain pass: negating in place": plain_pass,
         "plain-zero, fp32": lambda: (ours(master, grad), 28),
         "plain-zero, bf16 gradient in, bf16 weight in and out": lambda: (ours(master.bfloat16(), grad.bfloat16()), 30),
         "torch's fused AdamW, fp32": lambda: (torch.optim.AdamW([param], 1e-5, fused=True).step, 28),
@@ -46,7 +46,7 @@ def main(arguments=None):
 
         rows["DeepSpeed's CPU Adam, fp32"] = lambda: (DeepSpeedCPUAdam([param], 1e-5, weight_decay=0.01).step, 28)
     print(f"{zero_kernels.describe(torch.device('cpu'))}, {_host.threads()} threads\n")
-    print("| | G parameters/s | range | GB/s | share of the ceiling |\n" + "|---" * 5 + "|")
+    print("| | G parameters/s | range | GB/s | share of the plain pass |\n" + "|---" * 5 + "|")
     bandwidth = None
     with _host.all_threads():
         for name, make in rows.items():

@@ -8,6 +8,7 @@ python benchmarks/run.py full lora    # these alone; the rows of other suites in
 import argparse
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -62,7 +63,8 @@ def run(name, out):
     chosen = [e for e in suite.engines.split() if importlib.util.find_spec("deepspeed") or not e.startswith("ds")]
     flags = [flag.format(out=out) for flag in suite.flags.split()]
     flags += ["--engines", ",".join(chosen), "--suite", name, "--rows", out / "rows.jsonl"]
-    return subprocess.run([sys.executable, *launcher, script, *flags]).returncode
+    tight = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"} if name == "largest" else {}
+    return subprocess.run([sys.executable, *launcher, script, *flags], env=os.environ | tight).returncode
 
 
 def panels(rows):

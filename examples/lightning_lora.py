@@ -30,7 +30,9 @@ class FineTune(lightning.LightningModule):
 
 def main():
     parser = common.parser(__doc__)
-    parser.add_argument("--strategy", default="zero2", choices=["zero1", "zero2", "zero3"])
+    parser.add_argument(
+        "--strategy", default="zero2", choices=["zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
+    )
     options, gpus = parser.parse_args(), torch.cuda.device_count()
     lightning.seed_everything(0, verbose=False)
     train, held_out = common.sequences(options)

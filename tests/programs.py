@@ -184,6 +184,7 @@ class Clip:
     foreach: bool | None = None
 
     def __call__(self, job):
+        job.ambiguous |= job.clipped_apart
         job.clipped_apart |= job.apart
         params = [param for param in job.params if param.numel() or self.kind != "inf"]  # torch refuses those
         if self.kind != "value":
@@ -360,7 +361,7 @@ class Job:
         self.program, self.run, self.folder = program, run, folder
         self.sharded, self.saved = run.settings is not None, None
         # After unequal numbers of backwards the ranks are apart until they next meet. If they zero then, or clip and
-        # go on to another backward, nothing tells which backwards came first, and the step may refuse.
+        # go on to another backward or clip, nothing tells what came first, and the step may refuse.
         self.apart = self.clipped_apart = self.ambiguous = False
         self.verdicts = []
 
