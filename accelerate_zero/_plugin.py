@@ -29,6 +29,8 @@ _TRANSLATED = {  # keys under `deepspeed_config:`, which are also the launcher's
 _NOT_NEEDED = """zero3_init_flag zero3_save_16bit_model offload_optimizer_nvme_path offload_param_nvme_path
 deepspeed_multinode_launcher deepspeed_hostfile deepspeed_exclusion_filter deepspeed_inclusion_filter
 deepspeed_moe_layer_cls_names""".split()
+_MUST_AGREE = """stage offload_optimizer offload_params offload_fraction gradient_clipping
+gradient_accumulation_steps""".split()
 FLAGS = (*_TRANSLATED, "deepspeed_config_file")
 
 
@@ -46,29 +48,28 @@ class ZeroPlugin:
     ) -> None:
         self._settings = settings | ({} if stage is None else {"stage": stage})
         self._has_config = config is not None
-        self.config = hosts.make_config(config, **self._settings)
+        launched = _launched_fields(stage or 0, quiet=True) if config is None else {}  # offloading may rest on these
+        implied = {name: launched[name] for name in ("stage", "offload_optimizer") if name in launched}
+        self.config = hosts.make_config(config, **implied | self._settings)
         self.async_checkpoints, self.adapter_only = async_checkpoints, adapter_only
 
     def _resolved(self) -> ZeroConfig:
         """The launcher's settings fill in what the script leaves open."""
-        launched, own = launch(), self.config.replace(source=self.config.source or "ZeroPlugin")
-        if not launched.get("deepspeed"):
+        own = self.config.replace(source=self.config.source or "ZeroPlugin")
+        if not (fields := _launched_fields(own.stage if self._has_config else self._settings.get("stage", 0))):
             return own if self._settings or self._has_config else own.replace(source="the defaults")
-        fields = hosts.read_deepspeed(launched["deepspeed"], launched["source"])
         given = {name: getattr(own, name) for name in (fields if self._has_config else self._settings)}
-        for name in (
-            "stage",
-            "offload_optimizer",
-            "offload_params",
-            "gradient_clipping",
-            "gradient_accumulation_steps",
-        ):
-            if value := hosts.agreed(
-                name, fields.get(name) or None, fields["source"], given.get(name), own.source or ""
-            ):
+        for name in _MUST_AGREE:
+            in_file, in_script = fields.get(name) or None, given.get(name)
+            if value := hosts.agreed(name, in_file, fields["source"], in_script, own.source or ""):
                 given[name] = value
         source = fields["source"] + (f" and {own.source}" if self._settings or self._has_config else "")
         return own.replace(**fields | given | {"source": source})
+
+
+def _launched_fields(script_stage: int, quiet: bool = False) -> dict[str, Any]:
+    config = launch().get("deepspeed")
+    return hosts.read_deepspeed(config, launch()["source"], quiet, script_stage) if config else {}
 
 
 def stand_in_for_deepspeed(config: ZeroConfig, steps: int) -> Any:

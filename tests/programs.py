@@ -21,7 +21,7 @@ import zero_core
 from harness import WIDTH, Run, adamw, assert_same
 from ranks import DEVICE
 from slow_link import slow_link
-from zero_core import _torch
+from zero_core import _torch, hosts
 
 # The model
 
@@ -236,6 +236,17 @@ def _load_one(model, param):
     model.load_state_dict({name: values}, strict=False)
 
 
+def _scale_gathered(model, param):
+    with engine.gathered() if (engine := hosts.engine_of(model)) else contextlib.nullcontext():
+        param.data.mul_(0.8)
+
+
+def _scale_in_state_dict(model, param):
+    name = next(name for name, other in model.named_parameters() if other is param)
+    state = model.state_dict()
+    state[name].mul_(0.6)
+
+
 EDITS = {
     "data": lambda model, param: param.data.mul_(0.7),
     "no_grad": torch.no_grad()(lambda model, param: param.add_(0.05)),
@@ -243,6 +254,8 @@ EDITS = {
     "row": lambda model, param: (param.data[-1:] if param.ndim else param.data).fill_(0.1),
     "assign": lambda model, param: setattr(param, "data", param.data * 0.9),
     "load_state_dict": _load_one,
+    "gathered": _scale_gathered,
+    "state_dict": _scale_in_state_dict,
 }
 
 
@@ -442,13 +455,15 @@ def _poison_padding(engine):
     """Nothing may depend on the elements between a bucket's parameters."""
     with _torch.internal():
         for bucket in {slot.bucket for slot in engine._owner.slots if slot.bucket and not slot.bucket.pending}:
-            gaps = torch.ones(bucket.numel, dtype=torch.bool)
+            gaps, before = torch.ones(bucket.numel, dtype=torch.bool), bucket.digest is not None and bucket._digest()
             for slot in bucket.slots:
                 gaps[slot.place.offset : slot.place.offset + slot.place.numel] = False
-            for tensor in (bucket.flat, bucket.shard, bucket.master, bucket._fetched, bucket.before_touch):
+            for tensor in (bucket.flat, bucket.shard, bucket.master, bucket._fetched):
                 if tensor is not None:
                     mask = gaps if len(tensor) == len(gaps) else gaps[bucket.own]
                     tensor.data.masked_fill_(mask.to(tensor.device), torch.nan)
+            if bucket.digest is not None:  # the padding alone must not pass for a write
+                bucket.digest += bucket._digest() - before
 
 
 @contextlib.contextmanager

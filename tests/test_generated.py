@@ -1,5 +1,6 @@
 """Generated programs give the unsharded result. budget.py says how to run more of them."""
 
+import contextlib
 import dataclasses
 import os
 import tempfile
@@ -12,7 +13,7 @@ from hypothesis import given
 
 import budget
 import ranks
-from harness import Run, Tower, assert_same, settings_for
+from harness import Run, Tower, assert_same, compare, settings_for
 from programs import EDITS, Backward, Clip, Edit, Pass, Program, ShardAgain, Step, Weight, check, programs
 
 WORLDS = (2, 3, 1, 4, 2) if ranks.DEVICE == "cpu" else (2, 1)
@@ -70,6 +71,25 @@ def test_clip_by_value_on_a_rank_that_skips_backward_step_after_step():
 @pytest.mark.parametrize("how", EDITS)
 def test_a_stage_3_write_does_not_reach_a_rank_that_is_still_in_backward(how):
     run(small(3, ONLY_RANK_1, Edit(how, (0, 1))))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("held", [False, True])
+def test_a_write_to_gathered_weights_does_not_reach_a_rank_that_is_still_evaluating(held):
+    def program(run):
+        model, optimizer = run.start()
+        state = model.state_dict() if held else None
+        for _ in range(2):
+            run.train(model, optimizer, 1)
+            with torch.no_grad():
+                for _ in range(3 * (run.rank == 0)):
+                    run.note(model(run.batch()))
+                with run.engines[model].gathered() if run.engines and not held else contextlib.nullcontext():
+                    for weight in state.values() if held else model.parameters():
+                        weight.mul_(0.5)
+                run.note(model(run.batch()))
+
+    compare(program, 3)
 
 
 @pytest.mark.ranks(2)

@@ -66,6 +66,24 @@ def test_lightning_equals_ddp():
     assert_same(outcome(*fitted(ZeroStrategy(stage=3, device_mesh=(-1, 2)))), outcome(*fitted(test_lightning.DDP)))
 
 
+class Noisy(torch.optim.SGD):
+    zero_sharding = "elementwise"
+
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            if param.grad is not None:
+                param.data.add_(torch.randn_like(param))
+
+
+@pytest.mark.ranks(4, fresh=True)
+def test_replicas_stay_equal_under_a_random_optimizer_and_beside_a_users_group():
+    dist.new_group([0])
+    torch.manual_seed(dist.get_rank())
+    engine, _ = trained(3, make=Noisy, device_mesh=(2, 2), reduce_dtype=torch.float32)
+    dist.all_gather_object(states := [None] * 4, engine.full_state_dict())
+    assert_same(states[0], states[3], 0)
+
+
 @pytest.mark.ranks(4)
 def test_a_mesh_that_does_not_fit():
     with pytest.raises(ValueError, match=r"device_mesh=\(2, 3\) does not fit 4 ranks"):
@@ -78,6 +96,12 @@ def test_a_mesh_that_does_not_fit():
     size = engine.memory()["weights"][DEVICE]
     assert zero_core.shard(engine.model, stage=3, resident_fraction=0).memory()["weights"][DEVICE] < size / 3
     dist.barrier()
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_ranks_with_different_meshes():
+    with pytest.raises(zero_core.ZeroError, match="rank 0: a device_mesh of 2 shards; rank 1: a device_mesh of 1"):
+        zero_core.shard(Tower(), process_group=dist.new_group(), device_mesh=(-1, 2 - dist.get_rank()))
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="starts CPU ranks")

@@ -16,8 +16,9 @@ import test_optimizers
 import test_precision
 import zero_core
 import zero_kernels
-from accelerate_zero import ZeroPlugin
+from accelerate_zero import ZeroPlugin, _plugin
 from harness import Run, Tower, adamw, assert_same, compare, offloading, settings_for
+from lightning_zero import ZeroStrategy
 from ranks import DEVICE
 from slow_link import slow_link
 from test_loops import NAMES
@@ -228,6 +229,26 @@ def test_settings():
         ZeroConfig(offload_fraction=0.5)
     section = {"stage": 3, "offload_optimizer": {"device": "cpu", "ratio": 0.3}}
     assert ZeroConfig.from_deepspeed({"zero_optimization": section}).offload_fraction == 0.3
+    model = Tower()
+    with pytest.raises(ZeroError, match="capturable=False"):
+        zero_core.shard(model, adamw(model.parameters(), capturable=True), offload_optimizer=True)
+
+
+def test_a_script_and_a_launchers_file_share_the_settings(monkeypatch):
+    def launched_with(**section):
+        settings = {"deepspeed": {"zero_optimization": section}, "source": "ds.json"}
+        monkeypatch.setattr(_plugin, "launch", lambda: settings)
+
+    cpu = {"device": "cpu"}
+    launched_with(stage="auto", offload_param=cpu)
+    assert ZeroPlugin(3)._resolved().offload_params and not ZeroPlugin(2)._resolved().offload_params
+    assert ZeroStrategy(stage=3, config=_plugin.launch()["deepspeed"]).config.offload_params
+    launched_with(stage=3, offload_optimizer=cpu)
+    config = ZeroPlugin(offload_fraction=0.3, offload_params=True)._resolved()
+    assert config == ZeroConfig(stage=3, offload_fraction=0.3, **BOTH)
+    launched_with(stage=2, offload_optimizer=cpu | {"ratio": 0.3})
+    with pytest.raises(ValueError, match=r"offload_fraction is 0\.3 in ds\.json, but 0\.9"):
+        ZeroPlugin(offload_fraction=0.9)._resolved()
 
 
 def test_a_containers_limits_count(tmp_path, monkeypatch):

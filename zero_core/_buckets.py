@@ -9,7 +9,7 @@ from torch import Tensor
 
 import zero_kernels
 
-from . import _host
+from . import _host, _torch
 from ._collectives import Pending
 from ._coordinator import Phase
 from ._layout import lay_out, length
@@ -51,8 +51,9 @@ class Bucket:
         self.exposed = False  # whether users can have written to `flat`
         self.wanted = False  # whether this rank, not another, asked for the next gather
         self.pending: Pending | None = None
+        self._refilled = False  # whether that gather goes into `flat`
         self.lane = Lane(self.device)  # on which `flat` was last gathered
-        self.before_touch: Tensor | None = None  # `flat` as it was, while this rank may be ahead in writing to it
+        self.digest: Tensor | None = None  # of `flat` as all ranks have it, while this one may be ahead in writing
         self.gradient_memory = {slot: _host.Reusable() for slot in slots if self.offloaded}
         self.landed: Mark | None = None  # the end of the last copy into that memory
         self._fetched: Tensor | None = None  # the streamed shard as `flat` got it, to tell whether it was written to
@@ -112,7 +113,7 @@ class Bucket:
         # that adds up the storages of all live tensors would otherwise count them twice.
         self._flat = flat.untyped_storage() if flat is not None and self.unit is None else flat
         if flat is None:
-            self._fetched = self.before_touch = None
+            self._fetched = self.digest = None
 
     @property
     def shard(self) -> Tensor:
@@ -155,12 +156,12 @@ class Bucket:
 
     def write_back(self) -> None:
         """Keeps what was written to gathered stage-3 weights. Only comparing tells whether anything was."""
-        self.before_touch = None
         if self.unit is not None and self.exposed:
             assert self.flat is not None
+            self._renew_digest()
             if self._fetched is not None:
                 self.wait()
-                if not _same_bits(self._fetched, self.flat[self.own]):
+                if not self._fetched.view(torch.int64).equal(self.flat[self.own].view(torch.int64)):
                     self.shard.copy_(self._fetched.copy_(self.flat[self.own]))
             elif self.shard.dtype == self.dtype:
                 self.shard.copy_(self.flat[self.own])
@@ -172,18 +173,33 @@ class Bucket:
             if not slot.at_home():
                 slot.come_home()
 
+    def hold_writes(self) -> None:
+        """From now on other ranks, which may lag, are served the old values until `commit`."""
+        if self.digest is None and self.runtime.wire.world > 1:
+            self.digest = self._digest()
+
     def commit(self) -> None:
-        """Waits for the other ranks to write to a touched bucket too. Until then they are served its old values."""
-        if self.before_touch is not None:
-            self.take_in_assignments()
-            if not _same_bits(self.before_touch, self.flat):  # type: ignore[arg-type]
-                self.runtime.coordinator.call(Phase.WRITE, self, "keep_writes")
-            self.before_touch = None
+        """If the weights were written to, waits for the other ranks to get that far. One rank alone may call it."""
+        if self.digest is not None:
+            with _torch.internal():
+                self.take_in_assignments()
+                if not self.digest.equal(self._digest()):
+                    self.runtime.coordinator.call(Phase.WRITE, self, "keep_writes")
+
+    def _digest(self) -> Tensor:
+        """A write that this misses is still kept, only without the wait."""
+        return self.flat.view(torch.int64).sum()  # type: ignore[union-attr]
+
+    def _renew_digest(self) -> None:
+        if self.digest is not None:
+            self.digest = self._digest()
 
     def wait(self) -> None:
         if self.pending is not None:
             self.pending.wait()
             self.pending = None
+            if self._refilled:
+                self._renew_digest()
 
     def share(self, keep: bool) -> None:
         """Launches the gather of all ranks' shards into `flat`; unless `keep`, only for the others' sake."""
@@ -195,6 +211,7 @@ class Bucket:
             if self.unit is not None:
                 flat[self.own] = self.shard
             self.pending = self.runtime.wire.shards.all_gather_(flat)
+        self._refilled = keep
         if keep:
             self.flat, self.lane = flat, self.lane if self.lane.is_current() else Lane(self.device)
         else:
@@ -216,7 +233,7 @@ class Bucket:
     # Requests that the coordinator has every rank carry out.
 
     def gather(self) -> None:
-        if self.before_touch is None:
+        if self.digest is None or self.wanted:
             self.write_back()
         self.share(self.wanted)
 
@@ -228,7 +245,7 @@ class Bucket:
         self.runtime.gradients.launch(self, wide)
 
     def gather_exact(self) -> Tensor:
-        if self.before_touch is None:
+        if self.digest is None:
             self.write_back()
         shard = self.shard if self.master is None else self.master
         flat = torch.empty(self.numel, dtype=shard.dtype, device=self.device)
@@ -236,10 +253,6 @@ class Bucket:
         self.runtime.wire.shards.all_gather_(flat).wait()
         # Resident weights count as this rank has them: another may be further on, and have written to its own.
         return flat if self.unit is not None else reconciled(flat, self.flat)  # type: ignore[arg-type]
-
-
-def _same_bits(one: Tensor, other: Tensor) -> bool:
-    return one.view(torch.int64).equal(other.view(torch.int64))
 
 
 def exact_values(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:

@@ -60,8 +60,10 @@ class Wire:
     the same shard. Otherwise `shards` is the wire itself.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None, replicas: int = 1, ranks: list[int] | None = None) -> None:
-        self.parent, self.ranks = group, ranks or ([0] if group is None else dist.get_process_group_ranks(group))
+    def __init__(self, group: dist.ProcessGroup | None, replicas: int = 1, teams: Sequence[list[int]] = ()) -> None:
+        """With `teams`, which divide the group's ranks, it links only the team of this rank."""
+        self.parent, self._teams = group, teams or [[0] if group is None else dist.get_process_group_ranks(group)]
+        self.ranks = next(team for team in self._teams if group is None or dist.get_rank() in team)
         self.rank, self.world = 0 if group is None else self.ranks.index(dist.get_rank()), len(self.ranks)
         self.simulated = group is not None and dist.get_backend(group) == "fake"  # one rank stands for all
         self.timeout = timedelta(minutes=30)
@@ -70,8 +72,8 @@ class Wire:
         self.whole, self.shards, self.replicas = self, self, None
         if replicas > 1:
             size = self.world // replicas
-            self.shards = Wire(group, ranks=self.ranks[self.rank // size * size :][:size])
-            self.replicas = Wire(group, ranks=self.ranks[self.rank % size :: size])
+            self.shards = Wire(group, teams=[self.ranks[i : i + size] for i in range(0, self.world, size)])
+            self.replicas = Wire(group, teams=[self.ranks[i::size] for i in range(size)])
             self.shards.whole = self.replicas.whole = self
 
     def set_timeout(self, seconds: float) -> None:
@@ -102,13 +104,13 @@ class Wire:
             backends = dict(pair.split(":") for pair in dist.get_backend_config(self.parent).split(","))
             backend = "gloo" if purpose in ("messages", "cpu") else backends.get(purpose, "nccl")
             with self.watched(), _polite_threads() if backend == "gloo" else contextlib.nullcontext():
-                self._groups[purpose] = dist.new_group(
-                    self.ranks,
-                    self.timeout,
-                    backend,
-                    use_local_synchronization=self.world < dist.get_world_size(),
-                    group_desc=f"plain_zero_{purpose}",
-                )
+                # Without the other ranks, torch finds a group by how many groups each member has, which may differ.
+                alone = self.whole.world < dist.get_world_size()
+                options: dict[str, Any] = {"use_local_synchronization": alone, "group_desc": f"plain_zero_{purpose}"}
+                for team in [self.ranks] if alone else self._teams:
+                    group = dist.new_group(team, self.timeout, backend, **options)
+                    if team is self.ranks:
+                        self._groups[purpose] = group
         return self._groups[purpose]
 
     def _for(self, tensor: Tensor) -> tuple[dist.ProcessGroup, bool]:

@@ -12,7 +12,7 @@ from ._offload import LANE_BYTES
 from ._units import find_units, resident_limit
 from .config import ZeroConfig
 
-_MOMENTS = {"Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "Adagrad": 1, "RMSprop": 1}
+_MOMENTS = {"Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "Adagrad": 1, "RMSprop": 1}
 
 
 def offloaded(trainable: list[Tensor], config: ZeroConfig) -> set[Tensor]:
@@ -73,11 +73,18 @@ def working_memory(model: nn.Module, config: ZeroConfig, world: int) -> int:
     return max(gathered + (2 if world == 1 else 3) * bucket, batches)
 
 
+def _tensors_kept(optimizer: Optimizer) -> int:
+    """In fp32, for each parameter. An optimizer's own code also needs the gradient in fp32."""
+    if type(optimizer).__name__ in ("Adam", "AdamW"):
+        return 2
+    return 1 + _MOMENTS.get(type(optimizer).__name__, 0) + any(g.get("momentum") for g in optimizer.param_groups)
+
+
 def require_room(model: nn.Module, config: ZeroConfig, world: int, optimizers: Iterable[Optimizer], held: int) -> None:
     """Refuses a job that the system would kill. `held` is the host memory of this rank that it will reuse or free."""
     if (free := _host.free_memory()) is None:
         return
-    moments = max((_MOMENTS.get(type(o).__name__, 0) for o in optimizers), default=0)
+    moments = max(map(_tensors_kept, optimizers), default=0)
     sizes = {kind: n for (place, kind), n in model_state(model, config, world, moments).items() if place == "host"}
     ranks = _host.ranks_here()
     if (sum(sizes.values()) - held) * ranks > free:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _torch
-from ._errors import warn_once
+from ._errors import ZeroError, warn_once
 
 _CGROUP = Path("/sys/fs/cgroup")
 _WIPE_ON_FORK = 18  # Linux's number for this advice, which Python does not name
@@ -123,7 +123,7 @@ def _cores() -> tuple[int, int]:
 def threads() -> int:
     if chosen := os.environ.get("PLAIN_ZERO_THREADS"):
         if not chosen.isdecimal() or not int(chosen):
-            raise ValueError(f"PLAIN_ZERO_THREADS must be a number of threads, 1 or more, not {chosen!r}.")
+            raise ZeroError(f"PLAIN_ZERO_THREADS must be a number of threads, 1 or more, not {chosen!r}.")
         return int(chosen)
     mine, total = _cores()
     return max(min(mine, total // ranks_here()), 1)

@@ -109,6 +109,7 @@ class ShardedModel:
             for field in dataclasses.fields(config)
             if field.name not in ("process_group", "device_mesh", "device", "timeout", "source")
         ]
+        settings.append(f"a device_mesh of {self.runtime.wire.shards.world} shards")
         tensors = [*model.named_parameters(), *model.named_buffers()]
         self._require_equal("settings", settings)
         self._require_equal("models", [f"{name} {list(t.shape)} {t.dtype}" for name, t in tensors])

@@ -156,6 +156,9 @@ class Loan:
                         piece.norm = None
                 elif sharding is Sharding.ELEMENTWISE and not value.is_set_to(slot.master):
                     slot.master.copy_(value)
+            if replicas := self.state.runtime.wire.replicas:  # an optimizer's own code may be random
+                replicas.broadcast_(bucket.shard if bucket.master is None else bucket.master)
+            for slot, _, _ in items:
                 if slot.weight is not slot.master:
                     slot.weight.copy_(slot.master)
             yield bucket

@@ -121,9 +121,8 @@ class Window:
         with _torch.internal():
             self._demand(unit)
             self._expose(unit, slot)
-            outside = not self._scopes and _torch.backward_id() == -1
-            if outside and slot.bucket.before_touch is None and self.runtime.wire.world > 1:
-                slot.bucket.before_touch = slot.bucket.flat.clone()  # type: ignore[union-attr]
+            if not self._scopes and _torch.backward_id() == -1:
+                slot.bucket.hold_writes()
         unit.pins += 1
         try:
             yield
@@ -150,9 +149,12 @@ class Window:
     def _first_use(self, unit: Unit, in_backward: bool) -> None:
         phase = Phase.BACKWARD if in_backward else Phase.FORWARD if self._scopes else Phase.TOUCH
         for idle in [other for other in self._open if other is not unit and not other.pins][:-1]:
-            self.commit([idle])
+            for bucket in list(idle.buckets):
+                bucket.commit()
             if idle in self._open:  # a request served meanwhile may have released it
                 self._release(idle)
+        for bucket in self._abandoned():
+            bucket.commit()
         self._sweep()
         self._fetch(unit, phase)
         if phase != Phase.TOUCH:
@@ -173,6 +175,7 @@ class Window:
     def _fetch(self, unit: Unit, phase: Phase) -> None:
         if unit not in self._open:
             for bucket in unit.buckets:  # also one that lingers, so that all ranks ask for the same things
+                bucket.commit()
                 bucket.wanted = True
                 self.runtime.coordinator.call(phase, bucket, "gather")
                 bucket.wanted = False
@@ -206,21 +209,24 @@ class Window:
             bucket.write_back()
             if any(slot.alias() is not None for slot in bucket.slots):
                 self._lingering[bucket] = None
+                bucket.hold_writes()
                 return
         bucket.flat, bucket.exposed = None, False
         self._lingering.pop(bucket, None)
 
-    def _sweep(self) -> None:
-        for bucket in list(self._lingering) if self._lingering else ():
-            if all(slot.alias() is None for slot in bucket.slots):
-                self.drop(bucket)
+    def _abandoned(self) -> list[Bucket]:
+        """Those that linger although their last alias is gone."""
+        lingering = list(self._lingering) if self._lingering else ()
+        return [bucket for bucket in lingering if all(slot.alias() is None for slot in bucket.slots)]
 
-    def commit(self, units: Iterable[Unit] | None = None) -> None:
-        """Goes before a release wherever other ranks may lag behind this one."""
-        for bucket in [bucket for unit in units or self._open for bucket in unit.buckets]:
-            if bucket.before_touch is not None:
-                with _torch.internal():
-                    bucket.commit()
+    def _sweep(self) -> None:
+        for bucket in self._abandoned():
+            self.drop(bucket)
+
+    def commit(self) -> None:
+        """Goes before `release_all` wherever other ranks may lag behind this one."""
+        for bucket in [*(bucket for unit in self._open for bucket in unit.buckets), *self._lingering]:
+            bucket.commit()
 
     def release_all(self) -> None:
         """Ends a pass. Units that are pinned stay."""

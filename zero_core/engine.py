@@ -48,7 +48,7 @@ def shard(
     for optimizer in optimizers:  # refuse before anything changes
         sharding_of(optimizer, runtime.wire.world)
     _require_one_mesh(model, runtime)
-    _require_room(model, config, runtime.wire.shards.world, optimizers)
+    _check_offload(model, config, runtime.wire.shards.world, optimizers)
 
     owner = ShardedModel(model, config, runtime, device)
     owner.attach(_predecessors(owner), init)
@@ -90,7 +90,7 @@ class Engine:
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """Converts an optimizer in place. Every rank calls it."""
         known = id(optimizer) in _optimizer.CONVERTED
-        _require_room(self.model, self.config, self._attached.runtime.wire.shards.world, [optimizer])
+        _check_offload(self.model, self.config, self._attached.runtime.wire.shards.world, [optimizer])
         converted = _optimizer.convert(optimizer, self._attached)
         if not known and self._owner.runtime.wire.rank == 0:
             announce(converted.describe())
@@ -124,7 +124,11 @@ class Engine:
             return
         try:
             owner.runtime.window.enter(key, list(owner.units.values()))
+            with _torch.internal():
+                for bucket in (bucket for unit in owner.units.values() for bucket in unit.buckets):
+                    bucket.hold_writes()
             yield
+            owner.runtime.window.commit()
         finally:
             owner.runtime.window.exit(key, Phase.SCOPE_END)
 
@@ -244,7 +248,9 @@ def _require_one_mesh(model: nn.Module, runtime: Runtime) -> None:
         )
 
 
-def _require_room(model: nn.Module, config: ZeroConfig, world: int, optimizers: Sequence[Optimizer]) -> None:
+def _check_offload(model: nn.Module, config: ZeroConfig, world: int, optimizers: Sequence[Optimizer]) -> None:
+    if config.offload_optimizer and any(group.get("capturable") for o in optimizers for group in o.param_groups):
+        raise ZeroError("An offloaded optimizer runs on the CPU, where it cannot be captured. Use capturable=False.")
     if config.offload_optimizer or config.offload_params:
         owners = {slot.owner for param in model.parameters() if (slot := SLOTS.get(id(param)))}
         held = sum(sizes.get("cpu", 0) for owner in owners for sizes in _memory.measure(owner).values())
@@ -297,7 +303,8 @@ def _announce(owner: ShardedModel, optimizers: list[_optimizer.ShardedOptimizer]
     if wire.rank == 0:
         dtype = f", {str(config.param_dtype).removeprefix('torch.')} weights" if config.param_dtype else ""
         source = f", settings from {config.source}" if config.source else ""
-        away = " and ".join(["optimizer"] * config.offload_optimizer + ["weights"] * config.offload_params)
+        weights = "weights" if config.offload_optimizer else "only frozen weights (offload_optimizer is off)"
+        away = " and ".join(["optimizer"] * config.offload_optimizer + [weights] * config.offload_params)
         offload = f", {away} offloaded" if away else ""
         ranks = f"{wire.world} rank{'s' * (wire.world > 1)}"
         ranks += f" ({wire.replicas.world} replicas)" if wire.replicas else ""

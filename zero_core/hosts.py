@@ -15,7 +15,7 @@ from ._checkpoint import _write
 from ._checkpoint._contents import Checkpoint as Checkpoint
 from ._checkpoint._contents import Snapshot as Snapshot
 from ._checkpoint._format import is_checkpoint as is_checkpoint
-from ._host import ranks_here
+from ._host import free_memory, ranks_here
 from ._optimizer import CONVERTED
 from ._runtime import Runtime, known_runtimes, runtime_for
 from ._settings._deepspeed import read as read_deepspeed
@@ -40,10 +40,10 @@ def make_config(config: ZeroConfig | Mapping | str | os.PathLike | None, **setti
     """From a config or a DeepSpeed file, and keywords. A keyword may fill in a file's "auto", but not contradict it."""
     if config is None or isinstance(config, ZeroConfig):
         return (config or ZeroConfig()).replace(**settings)
-    fields = read_deepspeed(config, default_stage=settings.get("stage", 0))
+    fields = read_deepspeed(config, script_stage=settings.get("stage", 0))
     for name in settings.keys() & fields.keys():
         agreed(name, fields[name] or None, fields["source"], settings[name], "the script")
-    return ZeroConfig(**fields).replace(**settings)
+    return ZeroConfig().replace(**fields | settings)
 
 
 def agreed(what: str, file_value: Any, file: str | None, script_value: Any, script: str) -> Any:
@@ -110,7 +110,7 @@ def detach_if_room(engine: Engine, device: torch.device) -> bool:
     if device.type == "cuda":
         room = torch.cuda.get_device_properties(device).total_memory / 2
     else:
-        room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 / ranks_here()
+        room = (free_memory() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) / 2 / ranks_here()
     engine.barrier()
     if fits := all(wire.exchange(size < room)):
         engine.detach(device, optimizer_state=False)

@@ -139,9 +139,9 @@ class _Values:
 
 
 def read(
-    config: str | os.PathLike | Mapping, source: str | None = None, quiet: bool = False, default_stage: int = 0
+    config: str | os.PathLike | Mapping, source: str | None = None, quiet: bool = False, script_stage: int = 0
 ) -> dict[str, Any]:
-    """Fields of `ZeroConfig`."""
+    """Fields of `ZeroConfig`. `script_stage` counts where the file names none."""
     is_path = isinstance(config, str | os.PathLike)
     source = source or (os.fspath(config) if is_path else "the DeepSpeed config")  # type: ignore[arg-type]
     values = _Values(read_json(config) if is_path else config, source)  # type: ignore[arg-type]
@@ -150,16 +150,14 @@ def read(
         if value and value != "mean" and (not isinstance(value, Mapping) or typed(value.get("enabled", True))):
             raise ValueError(f"{source}: {key} is not supported: {REFUSED[key]}. Remove it or switch it off.")
 
-    stage = values.number(f"{_ZERO}stage", 0, 3) if f"{_ZERO}stage" in values.given else default_stage
+    stage = values.number(f"{_ZERO}stage", 0, 3) if f"{_ZERO}stage" in values.given else script_stage
     fields: dict[str, Any] = {} if stage is None else {"stage": max(stage, 1)}
     fields["offload_optimizer"] = _offloads(values, "offload_optimizer", "cpu_offload")
     ratio = values.number(f"{_ZERO}offload_optimizer.ratio", 0, 1, whole=False)
     if fields["offload_optimizer"] and ratio is not None:
         fields["offload_fraction"] = ratio
-    # DeepSpeed too ignores offload_param below stage 3.
-    fields["offload_params"] = (
-        _offloads(values, "offload_param", "cpu_offload_param", "cpu_offload_params") and stage == 3
-    )
+    streams = _offloads(values, "offload_param", "cpu_offload_param", "cpu_offload_params")
+    fields["offload_params"] = streams and (script_stage if stage is None else stage) == 3  # as in DeepSpeed
     precision, fields["param_dtype"] = _precision(values)
     fields["reduce_dtype"] = values.dtype("communication_data_type")
     fields["gradient_clipping"] = values.number("gradient_clipping", 0, whole=False) or None
@@ -174,6 +172,7 @@ def read(
         scheduler=_sections.checked("scheduler", values.get("scheduler.type"), values.get("scheduler.params"), source),
     )
     notes = ["stage 0 runs as stage 1, which gives the same result in less memory"] * (stage == 0)
+    notes += ["offload_param is ignored, because it needs stage 3"] * (streams and not fields["offload_params"])
     if unneeded := [key.removeprefix(_ZERO) for key in values.given if key in NOT_NEEDED]:
         notes.append(f"not needed here, so ignored: {', '.join(unneeded)}")
     if notes and not quiet and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
