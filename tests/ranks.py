@@ -9,6 +9,7 @@ import os
 import socket
 import time
 import traceback
+from collections import deque
 from multiprocessing.connection import wait
 
 import torch
@@ -22,10 +23,17 @@ _hosts = ["peft", "lightning", "accelerate"] if DEVICE == "cpu" else []  # they 
 _context.set_forkserver_preload(["torch", "torch._dynamo", "zero_core", "pytest", *_hosts])
 
 
+_reserved = deque(maxlen=16)
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound but not listening, so a server can take it while no other test's connection is given it."""
+    if len(_reserved) == _reserved.maxlen:
+        _reserved[0].close()
+    _reserved.append(holder := socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 def _serve(rank, world, port, pipe):

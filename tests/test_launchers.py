@@ -11,12 +11,13 @@ import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 
+import zero_kernels
 from harness import assert_same
 from ranks import DEVICE, free_port
 from test_stage3 import llama
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="these start CPU ranks")
-ROOT = Path(__file__).parents[1]
+ROOT, KERNEL = Path(__file__).parents[1], zero_kernels.describe(torch.device("cpu"))
 DEEPSPEED_YAML = """\
 compute_environment: LOCAL_MACHINE
 distributed_type: DEEPSPEED
@@ -39,7 +40,7 @@ def start(*command, cwd=ROOT):
         "GLOO_SOCKET_IFNAME": "lo",
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen(["timeout", "300", *map(str, command)], cwd=cwd, env=environment, **pipes)
+    return subprocess.Popen(["timeout", "-k", "10", "200", *map(str, command)], cwd=cwd, env=environment, **pipes)
 
 
 def finish(process, status=0):
@@ -89,7 +90,7 @@ def test_accelerate_example_under_the_stock_launcher(stage, tiny, tmp_path):
         "accelerate", "--config_file", config, "examples/accelerate_lora.py", *example_options(tiny, tmp_path)
     )
     assert re.findall("plain-zero: .*", output) == [
-        f"plain-zero: stage {stage} on 2 ranks, settings from {config}; AdamW by torch's fused kernel"
+        f"plain-zero: stage {stage} on 2 ranks, settings from {config}; AdamW by {KERNEL}"
     ]
     assert "DDP would hold" in output
     assert_learned(output, tmp_path)

@@ -6,6 +6,7 @@ import pytest
 
 import loops
 from harness import compare
+from ranks import DEVICE
 
 NAMES = [
     name
@@ -14,7 +15,7 @@ NAMES = [
 ]
 
 
-@pytest.mark.ranks(2, 3, 1)
+@pytest.mark.ranks(3 if DEVICE == "cpu" else 2, 1)  # two ranks have their turn below, and in test_offload.py
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("name", NAMES)
 def test_loop(name, stage):

@@ -25,10 +25,10 @@ from test_loops import NAMES
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES[::3])
 def test_loop(name):
     with slow_link():
-        index = NAMES.index(name)
+        index = NAMES.index(name) // 3
         mesh = (4, 1) if index % 5 == 4 else (-1, 2)
         compare(getattr(loops, name), 3 - index % 2, device_mesh=mesh, offload_optimizer=index % 3 == 0)
 

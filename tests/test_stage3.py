@@ -34,7 +34,7 @@ def lm_loss(run, model):
 
 
 def rounds():
-    return runtime_for(None, torch.device(DEVICE)).coordinator.rounds
+    return runtime_for(zero_core.ZeroConfig(), torch.device(DEVICE)).coordinator.rounds
 
 
 @pytest.mark.ranks(2, 3)
