@@ -68,6 +68,10 @@ def test_clip_by_value_on_a_rank_that_skips_backward_step_after_step():
     run(dataclasses.replace(program, steps=program.steps * 3))
 
 
+def test_a_clip_after_each_of_two_skipped_backwards():
+    run(small(2, dataclasses.replace(ONLY_RANK_1, barrier=True), CLIP, ONLY_RANK_1, Clip("value", 0.02)))
+
+
 @pytest.mark.parametrize("how", EDITS)
 def test_a_stage_3_write_does_not_reach_a_rank_that_is_still_in_backward(how):
     run(small(3, ONLY_RANK_1, Edit(how, (0, 1))))

@@ -74,7 +74,7 @@ class Gradients:
         self._unsent: dict[Slot, Piece] = {}
         self._owed = False  # some rank has unsent gradients
         self._finishing = False
-        self._editing = False  # this rank has waited for the others' backwards since they last were together
+        self._edited: set[int] = set()  # ids of pieces, since this rank last waited for the others
         self.latecomers = 0  # gradients that appeared while this rank only served other ranks' backwards
         self.short_norm = False  # some did so during its last norm, whose list of gradients was made without them
         self._lanes: dict[torch.device, Lane] = {}
@@ -125,8 +125,8 @@ class Gradients:
         if self.runtime.wire.world == 1 or slot is None or live(slot) is not piece:
             return False
         if replace:
-            if self._models or self._staged or self._owed or not self._editing:
-                self.before_edit()
+            if self._models or self._staged or self._owed or not self._edited:
+                self.before_edit([piece])
             piece.zeroed()
             piece.unsent = None
         self._hold(slot, self._claim(slot), share)
@@ -269,11 +269,15 @@ class Gradients:
                 self._models.update(dict.fromkeys(models))
                 self._finish(everything=True)
 
-    def before_edit(self) -> None:
+    def before_edit(self, pieces: list[Piece]) -> None:
+        """Waits for the other ranks' backwards, once for each sweep over the gradients."""
         self.settle()
-        if not self._editing and not self._finishing:
-            self.runtime.coordinator.fence(Phase.EDIT_GRAD, "editing a gradient")
-            self._editing = True
+        if not self._finishing and self.runtime.wire.world > 1:
+            keys = set(map(id, pieces))
+            if not self._edited or keys & self._edited:
+                self.runtime.coordinator.fence(Phase.EDIT_GRAD, "editing a gradient")
+                self._edited = set()
+            self._edited |= keys
 
     def _collect(self, models: Iterable["ShardedModel"]) -> bool:
         for model in models:
@@ -316,7 +320,7 @@ class Gradients:
         self._owed, others = any(unsent for _, unsent in reports), 0
         for theirs, _ in reports:
             others |= theirs & ~mask
-        self._arrived, self._editing, self._lanes, self.short_norm = {}, False, {}, False
+        self._arrived, self._edited, self._lanes, self.short_norm = {}, set(), {}, False
         while others:
             others ^= 1 << (key := others.bit_length() - 1)
             slot = self.runtime.coordinator.find(key)
@@ -342,7 +346,7 @@ class Gradients:
 
     def checked(self, slots: list[Slot]) -> list[Piece | None]:
         """Each slot's gradient, known to be the same one on every rank. All ranks call it."""
-        pieces, self.short_norm, self._editing = [live(slot) for slot in slots], False, False
+        pieces, self.short_norm, self._edited = [live(slot) for slot in slots], False, set()
         for slot, piece in zip(slots, pieces):
             if piece and piece.source:
                 _refuse_lost_write(slot, piece)

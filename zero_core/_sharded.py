@@ -84,7 +84,7 @@ def _settled(tensors: Sequence[Any], edit: bool = False) -> list[Piece] | None:
         return None
     pieces = [tensor.piece for tensor in tensors]
     for runtime in dict.fromkeys(piece.runtime for piece in pieces if piece.grad_of is not None):
-        runtime.gradients.before_edit() if edit else runtime.gradients.settle()
+        runtime.gradients.before_edit(pieces) if edit else runtime.gradients.settle()
     return pieces
 
 
@@ -115,7 +115,7 @@ def _on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
     edited = dict.fromkeys(t.piece for t in _torch.tree_leaves(written) if isinstance(t, Sharded))
     for piece in edited:
         if piece.grad_of is not None:
-            piece.runtime.gradients.before_edit()
+            piece.runtime.gradients.before_edit([piece])
     plain_args, plain_kwargs = _torch.tree_map_only(Sharded, gather, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
     if op.namespace == "c10d":
