@@ -22,9 +22,10 @@ from . import _state
 from ._plugin import ZeroPlugin, launch, stand_in_for_deepspeed
 
 Stock: Any = accelerate.Accelerator
-vars(accelerate.utils).update(
-    DummyOptim=DummyOptim, DummyScheduler=DummyScheduler
-)  # there only with DeepSpeed installed
+_RIVALS = "deepspeed_plugin deepspeed_plugins fsdp_plugin megatron_lm_plugin parallelism_config".split()
+
+# Accelerate exports these only when DeepSpeed is installed.
+vars(accelerate.utils).update(DummyOptim=DummyOptim, DummyScheduler=DummyScheduler)
 
 
 def _serving(method: Callable) -> Callable:
@@ -56,13 +57,7 @@ class Accelerator(Stock):
     def __init__(self, *args: Any, zero_plugin: ZeroPlugin | None = None, **kwargs: Any) -> None:
         given = inspect.signature(Stock.__init__).bind(self, *args, **kwargs).arguments
         del given["self"]
-        for name in (
-            "deepspeed_plugin",
-            "deepspeed_plugins",
-            "fsdp_plugin",
-            "megatron_lm_plugin",
-            "parallelism_config",
-        ):
+        for name in _RIVALS:
             if given.get(name) is not None:
                 raise ValueError(f"plain-zero takes the place of {name}. Pass zero_plugin=ZeroPlugin(...) instead.")
         if not isinstance(zero_plugin, ZeroPlugin | None):
@@ -74,13 +69,9 @@ class Accelerator(Stock):
         self._main_only = False
 
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-        wanted = (
-            str(given["mixed_precision"]) if given.get("mixed_precision") else None if launched == "no" else launched
-        )
-        script = "the script or the launcher's mixed_precision"
-        given["mixed_precision"] = hosts.agreed(
-            "The precision", config.sections.precision, config.source, wanted, script
-        )
+        wanted = str(given.get("mixed_precision") or "") or (None if launched == "no" else launched)
+        in_file, script = config.sections.precision, "the script or the launcher's mixed_precision"
+        given["mixed_precision"] = hosts.agreed("The precision", in_file, config.source, wanted, script)
         handlers = given.get("kwargs_handlers") or []
         if config.sections.scaler and not any(isinstance(handler, GradScalerKwargs) for handler in handlers):
             given["kwargs_handlers"] = [*handlers, GradScalerKwargs(**config.sections.scaler)]

@@ -43,13 +43,7 @@ def _adapt(flags: Any, stock_file: Path) -> None:
     if settings["deepspeed"]:
         ZeroConfig(**hosts.read_deepspeed(settings["deepspeed"], settings["source"], quiet=True))  # refuses early
     kind = str(tree.get("distributed_type", "")).strip().upper()
-    if (
-        flags.no_python
-        or flags.use_fsdp
-        or flags.use_megatron_lm
-        or flags.tpu
-        or kind in ("FSDP", "MEGATRON_LM", "XLA")
-    ):
+    if any((flags.no_python, flags.use_fsdp, flags.use_megatron_lm, flags.tpu, kind in ("FSDP", "MEGATRON_LM", "XLA"))):
         raise ValueError(
             "This launcher runs Python scripts with ZeRO. It cannot be combined with FSDP, Megatron or TPUs."
         )

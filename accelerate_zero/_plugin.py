@@ -182,8 +182,6 @@ def _launcher_arguments(command: list[str]) -> list[str] | None:
         name = Path(word).name
         if name in ("accelerate-launch", "accelerate.commands.launch"):
             return command[index + 1 :]
-        if name in ("accelerate", "accelerate.commands.accelerate_cli") and command[index + 1 : index + 2] == [
-            "launch"
-        ]:
+        if name in ("accelerate", "accelerate.commands.accelerate_cli") and "launch" in command[index + 1 : index + 2]:
             return command[index + 2 :]
     return None

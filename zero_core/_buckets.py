@@ -45,9 +45,7 @@ class Bucket:
         self.runtime, self.slots = runtime, slots
         self.id = runtime.coordinator.register(self)
         self.device, self.dtype, _, self.trainable, self.unit, self.offloaded, self.streamed = kind
-        self.sum_dtype = (
-            torch.promote_types(self.dtype, torch.float32) if self.trainable else self.dtype
-        )  # of gradients
+        self.sum_dtype = torch.promote_types(self.dtype, torch.float32) if self.trainable else self.dtype
         self.exposed = False  # whether users can have written to `flat`
         self.wanted = False  # whether this rank, not another, asked for the next gather
         self.pending: Pending | None = None
@@ -62,9 +60,7 @@ class Bucket:
         places = lay_out([values[slot] for slot in slots], wire.shards.rank, wire.shards.world)
         self.numel = places[0].shard_numel * wire.shards.world
         self.own = slice(wire.shards.rank * places[0].shard_numel, (wire.shards.rank + 1) * places[0].shard_numel)
-        self._edges = [
-            edge for place in places if length(place.local) for edge in (place.local.start, place.local.stop)
-        ]
+        self._edges = [edge for p in places if length(p.local) for edge in (p.local.start, p.local.stop)]
         exact = torch.zeros(self.numel, dtype=kind.master_dtype, device=self.device)
         for slot, place in zip(slots, places):
             value = values.pop(slot)

@@ -35,7 +35,7 @@ class Pending:
     """A launched collective. On CUDA `wait` makes the current stream wait, not the host."""
 
     result: Callable[[], Tensor]
-    works: list["_Work"] = field(default_factory=list)
+    works: list[_Work] = field(default_factory=list)
     sequel: Callable[[Tensor], "Pending"] | None = None  # launches a second collective on the result
 
     def advance(self) -> None:
