@@ -1,9 +1,11 @@
 """Each private API and undocumented behaviour of torch in zero_core/_torch.py. A failure here explains others."""
 
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -111,3 +113,13 @@ def test_a_file_saved_without_data_can_be_filled_in(tmp_path):
 def test_raw_stream():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert _torch.raw_stream(stream.device_index) == stream.cuda_stream
+
+
+@pytest.mark.ranks(3)
+def test_some_ranks_make_a_group_although_they_have_unequally_many():
+    dist.new_group([0])
+    parent = dist.new_group([0, 1])
+    for _ in range(2 * (dist.get_rank() < 2)):
+        group = _torch.group_among(parent, [0, 1], timeout=timedelta(seconds=20), backend="gloo")
+        dist.all_reduce(count := torch.ones(1), group=group)
+        assert count == 2

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import _torch
 from ._diagnosis import lost_peer
 from ._layout import Place
 
@@ -104,13 +105,12 @@ class Wire:
             backends = dict(pair.split(":") for pair in dist.get_backend_config(self.parent).split(","))
             backend = "gloo" if purpose in ("messages", "cpu") else backends.get(purpose, "nccl")
             with self.watched(), _polite_threads() if backend == "gloo" else contextlib.nullcontext():
-                # Without the other ranks, torch finds a group by how many groups each member has, which may differ.
-                alone = self.whole.world < dist.get_world_size()
-                options: dict[str, Any] = {"use_local_synchronization": alone, "group_desc": f"plain_zero_{purpose}"}
-                for team in [self.ranks] if alone else self._teams:
-                    group = dist.new_group(team, self.timeout, backend, **options)
-                    if team is self.ranks:
-                        self._groups[purpose] = group
+                options: Any = {"timeout": self.timeout, "backend": backend, "group_desc": f"plain_zero_{purpose}"}
+                if self.whole.world < dist.get_world_size():
+                    self._groups[purpose] = _torch.group_among(self.parent, self.ranks, **options)
+                else:
+                    made = [dist.new_group(team, **options) for team in self._teams]
+                    self._groups[purpose] = made[self._teams.index(self.ranks)]
         return self._groups[purpose]
 
     def _for(self, tensor: Tensor) -> tuple[dist.ProcessGroup, bool]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -22,6 +24,24 @@ NormLayer = nn.modules.batchnorm._NormBase
 
 def group_exists(group: Any) -> bool:
     return group in torch.distributed.distributed_c10d._world.pg_map
+
+
+_groups_made: Counter[str] = Counter()
+
+
+def group_among(parent: Any, ranks: list[int], **options: Any) -> Any:
+    """`new_group`, called by its members alone. Torch would name it by how many groups each has, which may differ."""
+    c10d, family = (
+        torch.distributed.distributed_c10d,
+        f"plain_zero_{parent.group_name}_{zlib.crc32(str(ranks).encode())}",
+    )
+    _groups_made[family] += 1
+    stock, name = c10d._process_group_name, f"{family}_{_groups_made[family]}"
+    c10d._process_group_name = lambda *_, **__: name  # type: ignore[assignment]
+    try:
+        return c10d.new_group(ranks, use_local_synchronization=True, **options)
+    finally:
+        c10d._process_group_name = stock
 
 
 _UNPROFILED = contextlib.nullcontext()
