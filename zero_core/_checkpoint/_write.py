@@ -59,6 +59,8 @@ def wait_for_saves(runtime: Runtime) -> None:
     """Raises what a background save raised."""
     pending, runtime.saving = runtime.saving, None
     if pending is not None:
+        with contextlib.suppress(RuntimeError):  # at exit the thread has ended already
+            _thread.submit(lambda: None).result()  # result() would not wait for callbacks, which may remove folders
         pending.result()
 
 
