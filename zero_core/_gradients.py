@@ -348,8 +348,7 @@ class Gradients:
         """Each slot's gradient, known to be the same one on every rank. All ranks call it."""
         pieces, self.short_norm, self._edited = [live(slot) for slot in slots], False, set()
         for slot, piece in zip(slots, pieces):
-            if piece and piece.source:
-                _refuse_lost_write(slot, piece)
+            _refuse_lost_write(slot, piece)
         self.runtime.ledger.check(pieces, lambda index: f"the gradient of {slots[index].name}")
         return pieces
 

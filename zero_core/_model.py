@@ -26,10 +26,8 @@ from .config import ZeroConfig
 if TYPE_CHECKING:
     from ._optimizer import ShardedOptimizer
 
-_SMALLEST_BUCKET = (
-    2**20,
-    2**23,
-)  # bytes on the CPU, and on a GPU, where a smaller one costs more host time than it hides
+_SMALLEST_CPU_BUCKET = 2**20  # bytes
+_SMALLEST_GPU_BUCKET = 2**23  # a smaller one costs more host time than it hides
 MODELS: weakref.WeakSet["ShardedModel"] = weakref.WeakSet()
 
 
@@ -58,7 +56,8 @@ class ShardedModel:
         # Several buckets even for a small model, or nothing would overlap.
         size = sum(p.numel() * (config.param_dtype or p.dtype).itemsize for p in model.parameters() if p.requires_grad)
         on_gpu = device.type != "cpu" if device else any(not param.is_cpu for param in model.parameters())
-        self.bucket_bytes = min(config.bucket_mb * 2**20, max(size / 8, _SMALLEST_BUCKET[on_gpu]))
+        smallest = _SMALLEST_GPU_BUCKET if on_gpu else _SMALLEST_CPU_BUCKET
+        self.bucket_bytes = min(config.bucket_mb * 2**20, max(size / 8, smallest))
 
     @property
     def holds_gradients(self) -> bool:

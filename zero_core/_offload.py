@@ -47,8 +47,8 @@ class Offload:
         self.device = device
         self.inward, self.outward = Link(device), Link(device)
         self.lanes = [Link(device) for _ in range(_LANES)]
-        exact = (zero_kernels.backend(device), zero_kernels.backend(torch.device("cpu"))) == ("triton", "native")
-        self.device_helps = exact
+        kernels = zero_kernels.backend(device), zero_kernels.backend(torch.device("cpu"))
+        self.device_helps = kernels == ("triton", "native")  # only these two agree bit for bit
         self._landings = itertools.cycle(self.lanes[:2])
         self._buffers = [Reusable() for _ in range(2 * _AHEAD + 1)]
         self._returned: list[Mark | None] = [None] * len(self._buffers)  # when each buffer has been read

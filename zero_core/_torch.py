@@ -31,10 +31,8 @@ _groups_made: Counter[str] = Counter()
 
 def group_among(parent: Any, ranks: list[int], **options: Any) -> Any:
     """`new_group`, called by its members alone. Torch would name it by how many groups each has, which may differ."""
-    c10d, family = (
-        torch.distributed.distributed_c10d,
-        f"plain_zero_{parent.group_name}_{zlib.crc32(str(ranks).encode())}",
-    )
+    c10d = torch.distributed.distributed_c10d
+    family = f"plain_zero_{parent.group_name}_{zlib.crc32(str(ranks).encode())}"
     _groups_made[family] += 1
     stock, name = c10d._process_group_name, f"{family}_{_groups_made[family]}"
     c10d._process_group_name = lambda *_, **__: name  # type: ignore[assignment]

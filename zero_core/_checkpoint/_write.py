@@ -27,10 +27,7 @@ from .._sharded import Sharded
 from . import _format
 
 _FILE_BYTES = 2**27  # a synchronous save holds one file in host memory at a time
-_SAFETENSORS_DTYPES = {
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool, torch.complex64),
-}
+_SAFETENSORS_DTYPES = {getattr(torch, name) for name in _format.DTYPES}
 _thread = ThreadPoolExecutor(1, "plain-zero-save")  # Python waits for it at exit
 
 
