@@ -44,6 +44,37 @@ def backward_into_some_inputs(run):
         run.step(optimizer)
 
 
+def gradients_in_memory_that_is_used_again(run):
+    """Each gradient is overwritten soon after its hook has seen it."""
+    workspace = torch.empty(WIDTH, device=DEVICE)
+    forms = [lambda: workspace, workspace.detach, lambda: workspace.view(WIDTH), lambda: workspace.data]
+
+    class Shift(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, shift, form):
+            ctx.form = form
+            return x + shift
+
+        @staticmethod
+        def backward(ctx, grad):
+            torch.sum(grad, 0, out=workspace)
+            return 2 * grad, ctx.form(), None
+
+    class DoubleInPlace(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, grad: grad.mul_(2))
+
+    model, optimizer = run.start(nn.ParameterList([*(torch.randn(WIDTH) for _ in range(5)), torch.randn(5, WIDTH)]))
+    for step in range(1 + len(forms)):
+        x = run.batch()
+        for shift in model[:5]:
+            x = Shift.apply(x, shift, forms[step - 1 if step else 0])
+        run.backward((DoubleInPlace.apply(x) + model[5]).tanh().sum())
+        optimizer.step()
+        run.record()
+        optimizer.zero_grad(set_to_none=False)  # or plain torch would keep the views themselves
+
+
 def retained_graph(run):
     model, optimizer = run.start()
     for _ in range(2):
@@ -759,6 +790,39 @@ def state_edited_and_reloaded(run):
     run.train(model, optimizer, 1)
     optimizer.state.clear()
     run.train(model, optimizer, 1)
+
+
+def everything_changed_between_backward_and_step(run):
+    """After steady steps, by which the engine may have read ahead."""
+    model, optimizer = run.start()
+    first = model.blocks[0].up.weight
+    saved = copy.deepcopy(model.state_dict())
+    changes = [
+        lambda: optimizer.state[first]["exp_avg"].mul_(-3),
+        lambda: optimizer.state[first]["exp_avg_sq"].zero_(),
+        lambda: first.grad.neg_(),
+        lambda: model.load_state_dict(saved),
+        lambda: first.data.mul_(0.5),
+        lambda: optimizer.load_state_dict(state),
+        lambda: model(run.batch()).detach(),
+    ]
+    run.train(model, optimizer, 2)
+    state = copy.deepcopy(optimizer.state_dict())
+    for change in changes:
+        run.backward(run.loss(model))
+        change()
+        run.step(optimizer)
+
+
+def load_undone_by_a_write(run):
+    model, optimizer = run.start()
+    run.train(model, optimizer, 2)
+    before = [param.detach().clone() for param in model.parameters()]
+    run.backward(run.loss(model))
+    model.load_state_dict({name: value + 1 for name, value in model.state_dict().items()})
+    for param, old in zip(model.parameters(), before):
+        param.data.copy_(old)
+    run.step(optimizer)
 
 
 def weights_written(run):

@@ -5,12 +5,14 @@ So a missing wait gives a wrong result every time, where a GPU would give one no
 
 import contextlib
 import ctypes
+import itertools
 import random
 from collections import deque
 from unittest import mock
 
+import zero_kernels
 from ranks import DEVICE
-from zero_core import _collectives, _host, _offload, _runtime
+from zero_core import _collectives, _host, _offload, _runtime, _stock
 from zero_core._streams import Link, Mark
 
 
@@ -71,7 +73,7 @@ def slow_link(batch=100):
         _collectives.Wire.all_gather_,
         _offload.Offload.__init__,
     )
-    streams.reusable = {}
+    streams.reusable, adam_ = {}, zero_kernels.adam_
 
     @contextlib.contextmanager
     def on_link(link, *marks):
@@ -87,15 +89,20 @@ def slow_link(batch=100):
         streams.flush(link)
         return source.clone()
 
+    def kernel(segments):
+        if streams.current:
+            streams.flush(streams.current)
+        adam_(segments)
+
     def noted_take(reusable, *args):
         tensor = take(reusable, *args)
         streams.reusable[reusable.block.data_ptr()] = reusable.block
         return tensor
 
-    def flushed_gather(wire, flat):
+    def flushed_gather(wire, *flats):
         if streams.current and wire.world > 1:
             streams.flush(streams.current)
-        return gather(wire, flat)
+        return gather(wire, *flats)
 
     def helped(offload, device):
         made(offload, device)
@@ -103,10 +110,11 @@ def slow_link(batch=100):
 
     def forget_pipelines():
         for runtime in _runtime.known_runtimes():
-            runtime.offload.cache_clear()
+            runtime.offloads.clear()
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(patch(_offload, "_BATCH", batch))
+        stack.enter_context(patch(_stock, "_allocated", side_effect=itertools.count(2**60, -(2**22))))  # it has room
         if DEVICE == "cpu":
             for cls, name, function in [
                 (Mark, "__init__", lambda mark, device: (streams.mark(mark, device), setattr(mark, "event", None))[0]),
@@ -116,6 +124,7 @@ def slow_link(batch=100):
                 (Link, "after", on_link),
                 (Link, "copy", lambda *args: streams.copy(*args)),
                 (Link, "fetch", fetch),
+                (zero_kernels, "adam_", kernel),
                 (_host.Reusable, "take", noted_take),
                 (_collectives.Wire, "all_gather_", flushed_gather),
                 (_offload.Offload, "__init__", helped),

@@ -74,6 +74,21 @@ def test_a_model_on_the_cpu_goes_to_the_gpu_bucket_by_bucket(stage):
 
 
 @pytest.mark.ranks(1)
+def test_state_that_comes_in_early_does_not_raise_the_peak():
+    model, x = Tower(12, 1024).cuda(), torch.ones(8192, 1024, device="cuda")
+    optimizer, peaks, early = adamw(model.parameters()), [], []
+    engine = zero_core.shard(model, optimizer, offload_optimizer=True, bucket_mb=8)
+    for _ in range(4):
+        torch.cuda.reset_peak_memory_stats()
+        model(x).square().mean().backward()
+        peaks.append(torch.cuda.max_memory_allocated())
+        early.append(engine._owner.runtime.offload(x.device).stock._held)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert early[0] == 0 and early[-1] > 2**24 and peaks[-1] <= peaks[0] + 2**20
+
+
+@pytest.mark.ranks(1)
 def test_pinned_memory_is_exact_and_falls_back_to_pageable():
     device = torch.device("cuda", torch.cuda.current_device())
     pinned = _host.zeros(2**20 + 1, torch.float32, device)

@@ -95,6 +95,44 @@ def test_absorb_takes_only_what_was_written(kernels, dtype):
     assert master.equal(expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_absorb_after_a_rounding_misses_no_write_and_no_undoing(dtype):
+    kernels = pytest.importorskip("zero_kernels._triton")
+    dtypes(kernels, dtype)
+    master = torch.randn(3 * 4096 + 48, device=DEVICE)
+    known = kernels.round_(weight := torch.empty_like(master, dtype=dtype), master)
+    assert weight.equal(master.to(dtype)) and known.equal(kernels.fingerprints(weight.view(torch.int64)))
+    expected, before = master.clone(), weight.clone()
+    for values in (torch.full_like(weight, 7), before):
+        weight[[1, -1]] = values[[1, -1]]
+        expected[[1, -1]] = values[[1, -1]].float()
+        kernels.absorb_(master, weight, known)
+        assert master.equal(expected)
+    kernels.absorb_(unread := torch.zeros_like(master), weight, known)
+    assert not unread.any()
+
+
+def test_fingerprints_tell_the_changes_that_a_sum_would_miss(kernels):
+    weight = torch.randn(5000, device=DEVICE).half()
+    signs = torch.ones_like(weight).index_fill(0, torch.tensor([3, 7], device=DEVICE), -1)  # two words' top bits
+    swapped = weight.view(-1, 2, 4).flip(1).flatten()
+    changes = [weight, -weight, weight * signs, swapped, weight.roll(4), torch.zeros_like(weight)]
+    found = [tuple(kernels.fingerprints(change.view(torch.int64)).tolist()) for change in (*changes, weight.clone())]
+    assert len(set(found)) == len(changes) and found[0] == found[-1]
+
+
+@pytest.mark.parametrize("name", ["_reference", "_native", "_triton"])
+def test_a_blank_weight_is_only_written(name):
+    kernels, device = pytest.importorskip(f"zero_kernels.{name}"), DEVICE if name == "_triton" else "cpu"
+    master, grad = torch.randn(2, 5003, device=device)
+    settings, found = AdamSettings(0.01, 0.9, 0.99, 1e-8, 0.1, True, False, 1), []
+    for weight, blank in ((master.half(), False), (torch.ones_like(master).half(), True)):
+        moments = torch.zeros_like(master), torch.zeros_like(master)
+        kernels.adam_(segments := [AdamSegment(master.clone(), weight, grad, None, *moments, settings, blank)])
+        found.append(results(segments))
+    torch.testing.assert_close(*found, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("order", [1.0, 2.0, float("inf")])
 def test_norms_of_mixed_dtypes_keep_their_order(order):
     tensors = [

@@ -121,6 +121,44 @@ def test_the_result_is_the_resident_one_bit_for_bit_whoever_takes_a_batch(settin
 
 
 @pytest.mark.ranks(1)
+def test_state_comes_in_during_a_steps_last_backward_and_goes_at_the_next_forward():
+    def stocked():
+        return sum(len(shelf.state) + len(shelf.gradients) for shelf in stock._shelves.values())
+
+    with slow_link():
+        run = Run(settings_for(2, offload_optimizer=True))
+        model, optimizer = run.start()
+        stock, counts = run.engines[model]._owner.runtime.offload(model.head.weight.device).stock, []
+        for backwards in (2, 2, 3):
+            for _ in range(backwards):
+                loss = run.loss(model)
+                assert not stocked()
+                loss.backward()
+                counts.append(stocked())
+            taken, take = [], stock.take
+            with mock.patch.object(stock, "take", lambda *args: taken.append(take(*args)) or taken[-1]):  # noqa: B023
+                optimizer.step()
+            assert not stocked() and any(copy is not None for copy in taken) == bool(counts[-1])
+    assert [bool(count) for count in counts] == [False, False, False, True, False, True, True]
+
+
+@pytest.mark.ranks(1)
+def test_only_weights_that_were_written_to_go_out_for_the_cpu():
+    with slow_link(), mock.patch.object(_offload.Offload, "_run_on_device", return_value=False):
+        run = Run(settings_for(2, offload_optimizer=True, param_dtype=torch.bfloat16))
+        model, optimizer = run.start()
+        run.train(model, optimizer, 1)
+        outward, sent = run.engines[model]._owner.runtime.offload(model.head.weight.device).outward, []
+        for write in (False, True, False):
+            if write:
+                model.head.weight.data[0, 0] = 5
+            with mock.patch.object(outward, "copy", wraps=outward.copy) as copy:
+                run.train(model, optimizer, 1)
+            sent.append(sum(len(call.args[0]) for call in copy.call_args_list))
+    assert sent[0] == sent[2] == 0 and 0 < sent[1] < 1100 and model.head.weight[0, 0] > 4.8
+
+
+@pytest.mark.ranks(1)
 def test_a_device_without_room_leaves_the_update_to_the_cpu():
     def program(run):
         model, optimizer = run.start()

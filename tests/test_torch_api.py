@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from zero_core import _torch
+from ranks import DEVICE
+from zero_core import _collectives, _torch
 
 
 def test_a_pre_hook_on_the_accumulator_takes_the_gradient_and_outlasts_freezing():
@@ -42,6 +43,33 @@ def test_a_reentrant_segment_ends_inside_a_node_and_the_outer_backward_outside()
     checkpoint(inner, x, use_reentrant=True).backward()
     assert [nested for _, nested in ends] == [True, False] and ends[0][0] != ends[1][0]
     assert _torch.backward_id() == -1
+
+
+def test_references_tell_a_new_gradient_from_one_that_is_shared():
+    param, kept, found = nn.Parameter(torch.ones(3, 3)), [], []
+    new, node = _torch.references_of_new_gradients(), _torch.accumulator(param)
+    node.register_prehook(lambda grads: found.append(_torch.references(grads) in new) or (None,))
+    for keep in (lambda grad: None, lambda grad: grad, torch.Tensor.detach, lambda grad: grad._base):
+        with param.register_hook(lambda grad, keep=keep: kept.append(keep(grad))):
+            nn.functional.linear(torch.ones(2, 3), param).square().sum().backward()
+    (torch.ones(3, 3, requires_grad=True).exp() + param).square().sum().backward()
+    assert found == [True, False, False, False, False]
+
+
+def test_concatenating_one_tensor_copies_it_unless_it_has_its_memory_to_itself():
+    whole = torch.arange(6.0).view(2, 3)
+    assert _torch.concatenated([whole.t(), whole[1]]).tolist() == [0, 3, 1, 4, 2, 5, 3, 4, 5]
+    assert _torch.concatenated([whole]).data_ptr() == whole.data_ptr() != _torch.concatenated([whole[0]]).data_ptr()
+
+
+@pytest.mark.ranks(2)
+def test_collectives_are_launched_together():
+    flats = [torch.full((2 * size,), float(dist.get_rank()), device=DEVICE) for size in (1, 2)]
+    with _torch.launched_together(dist.group.WORLD) as work:
+        for flat in flats:
+            _collectives._all_gather(flat, flat.chunk(2)[dist.get_rank()].clone(), group=dist.group.WORLD)
+    work.wait()
+    assert [flat.tolist() for flat in flats] == [[0, 1], [0, 0, 1, 1]]
 
 
 def test_saved_tensor_hooks_form_a_stack():

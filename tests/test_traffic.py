@@ -64,6 +64,14 @@ def test_a_step_sends_the_volume_of_the_paper(stage):
 
 
 @pytest.mark.ranks(2)
+def test_a_tied_weight_is_gathered_once_for_forward():
+    model, x = llama(4, vocab_size=4096), torch.ones(1, 5, dtype=torch.long, device=DEVICE)
+    size = sum(param.numel() for param in model.parameters())
+    assert model.lm_head.weight.numel() > size / 2
+    assert volume(model, 3, lambda: model(x, labels=x).loss) == pytest.approx(3 * size, rel=0.02)
+
+
+@pytest.mark.ranks(2)
 def test_nothing_is_sent_for_a_frozen_base_or_an_idle_bucket():
     x = torch.ones(724, device=DEVICE)  # a matrix of this width fills a bucket
     lora = get_peft_model(Tower(3, 724), LoraConfig(r=8, target_modules=["up"]))

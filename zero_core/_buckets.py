@@ -12,7 +12,7 @@ import zero_kernels
 from . import _host, _torch
 from ._collectives import Pending
 from ._coordinator import Phase
-from ._layout import lay_out, length
+from ._layout import lay_out, length, with_gaps
 from ._slots import Slot, reconciled
 from ._streams import Lane, Mark
 
@@ -52,6 +52,7 @@ class Bucket:
         self._refilled = False  # whether that gather goes into `flat`
         self.lane = Lane(self.device)  # on which `flat` was last gathered
         self.digest: Tensor | None = None  # of `flat` as all ranks have it, while this one may be ahead in writing
+        self.rounded: Tensor | None = None  # fingerprints of this rank's weights while they were its rounded masters
         self.gradient_memory = {slot: _host.Reusable() for slot in slots if self.offloaded}
         self.landed: Mark | None = None  # the end of the last copy into that memory
         self._fetched: Tensor | None = None  # the streamed shard as `flat` got it, to tell whether it was written to
@@ -60,7 +61,8 @@ class Bucket:
         places = lay_out([values[slot] for slot in slots], wire.shards.rank, wire.shards.world)
         self.numel = places[0].shard_numel * wire.shards.world
         self.own = slice(wire.shards.rank * places[0].shard_numel, (wire.shards.rank + 1) * places[0].shard_numel)
-        self._edges = [edge for p in places if length(p.local) for edge in (p.local.start, p.local.stop)]
+        self._whole_runs = with_gaps((slice(p.offset, p.offset + p.numel) for p in places), self.numel)
+        self._local_runs = with_gaps((place.local for place in places), length(self.own))
         exact = torch.zeros(self.numel, dtype=kind.master_dtype, device=self.device)
         for slot, place in zip(slots, places):
             value = values.pop(slot)
@@ -110,6 +112,7 @@ class Bucket:
         self._flat = flat.untyped_storage() if flat is not None and self.unit is None else flat
         if flat is None:
             self._fetched = self.digest = None
+            self.rounded = self.rounded if self.offloaded else None
 
     @property
     def shard(self) -> Tensor:
@@ -130,10 +133,24 @@ class Bucket:
             self._fetched = self.flat[self.own].clone() if self.streamed else None
 
     def pieces_of(self, shard: Tensor) -> list[Tensor]:
-        """Each slot's view of a tensor that is laid out like the shard."""
-        nothing, *views = shard.tensor_split([0, *self._edges])
-        found = iter(views[1::2])
-        return [next(found) if slot.place.local.stop else nothing for slot in self.slots]
+        """Each slot's part of a tensor that is laid out like the shard. They have version counters of their own."""
+        views = shard.unsafe_split_with_sizes([size for _, size in self._local_runs])
+        return [view for view, (index, _) in zip(views, self._local_runs) if index is not None]
+
+    def joined(self, wholes: list[Tensor | None], dtype: torch.dtype) -> Tensor:
+        """A tensor that is laid out like `flat`, from one of each slot's shape. None stands for zeros."""
+        like = next((whole for whole in wholes if whole is not None), None)
+        if like is None:
+            return torch.zeros(self.numel, dtype=dtype, device=self.device)
+        for index, slot in enumerate(self.slots):
+            if (whole := wholes[index]) is not None and not (slot.place.row_major and whole.shape == slot.place.shape):
+                wholes[index] = slot.place.flattened(whole)
+        parts = [None if index is None else wholes[index] for index, _ in self._whole_runs]
+        if gaps := {at: self._whole_runs[at][1] for at, part in enumerate(parts) if part is None}:
+            zeros = like.new_zeros(max(gaps.values()))
+            for at, size in gaps.items():
+                parts[at] = zeros[:size]
+        return _torch.concatenated(parts).to(dtype)  # type: ignore[arg-type]
 
     def _cut(self) -> None:
         for slot, weight in zip(self.slots, self.pieces_of(self.shard)):
@@ -162,7 +179,7 @@ class Bucket:
             elif self.shard.dtype == self.dtype:
                 self.shard.copy_(self.flat[self.own])
             else:
-                zero_kernels.absorb_(self.shard, self.flat[self.own])
+                zero_kernels.absorb_(self.shard, self.flat[self.own], self.rounded)
 
     def take_in_assignments(self) -> None:
         for slot in self.slots if self.exposed else ():
@@ -205,13 +222,19 @@ class Bucket:
             self.pending = self._stream_in(flat, keep)
         else:
             if self.unit is not None:
-                flat[self.own] = self.shard
+                self._fill(flat[self.own], keep)
             self.pending = self.runtime.wire.shards.all_gather_(flat)
         self._refilled = keep
         if keep:
             self.flat, self.lane = flat, self.lane if self.lane.is_current() else Lane(self.device)
         else:
             self.wait()
+
+    def _fill(self, own: Tensor, keep: bool) -> None:
+        if not keep or self._shard.dtype == self.dtype:
+            own.copy_(self._shard)
+        else:  # backward seldom exposes the weights
+            self.rounded = zero_kernels.round_(own, self._shard, fingerprint=_torch.backward_id() == -1)
 
     def _stream_in(self, flat: Tensor, keep: bool) -> Pending:
         link, fetched = self.runtime.offload(self.device).inward, torch.empty_like(flat[self.own])

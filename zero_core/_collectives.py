@@ -155,17 +155,23 @@ class Wire:
             if dense is not tensor:
                 tensor.copy_(dense)
 
-    def all_gather_(self, flat: Tensor) -> Pending:
-        """Fills in the other ranks' shards of `flat`."""
+    def all_gather_(self, *flats: Tensor) -> Pending:
+        """Fills in the other ranks' shards of tensors on one device. The result is the first."""
         if self.world == 1:
-            return Pending(lambda: flat)
-        group, gloo = self._for(flat)
-        shards = _bytes(flat).chunk(self.world)
+            return Pending(lambda: flats[0])
+        group, gloo = self._for(flats[0])
+        shards = [_bytes(flat).chunk(self.world) for flat in flats]
         if gloo:  # its all-gather copies through a buffer and takes over twice as long
-            works = [self._launch(dist.broadcast, s, group=group, group_src=r) for r, s in enumerate(shards)]
+            parts = [part for each in shards for part in enumerate(each)]
+            works = [self._launch(dist.broadcast, shard, group=group, group_src=rank) for rank, shard in parts]
+        elif len(flats) == 1:
+            works = [self._launch(_all_gather, _bytes(flats[0]), shards[0][self.rank], group=group)]
         else:
-            works = [self._launch(_all_gather, _bytes(flat), shards[self.rank], group=group)]
-        return Pending(lambda: flat, works)
+            with _torch.launched_together(group) as work:
+                for flat, each in zip(flats, shards):
+                    _all_gather(_bytes(flat), each[self.rank], group=group)
+            works = [_Work(self, work)]
+        return Pending(lambda: flats[0], works)
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, along a new first dimension."""

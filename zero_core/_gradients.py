@@ -1,13 +1,16 @@
-"""From autograd to `.grad`: gradients are staged in flat buffers, reduced during backward, and added to the pieces.
+"""From autograd to `.grad`: gradients are staged by bucket, reduced during backward, and added to the pieces.
 
 `param.grad` is the source of truth. A piece counts only while the parameter still holds it, so every way of zeroing
 works without a hook. One object serves all models on a process group, since one backward may cross several.
+
+A hook runs with cold caches, at a third of the speed of a loop. So what can be done for a whole bucket is: its `.grad`s
+are made when the first gradient comes, and its gradients are copied when the last one does.
 """
 
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -34,9 +37,9 @@ if TYPE_CHECKING:
 class _Staging:
     """This rank's own gradients for one bucket, until they are reduced."""
 
-    flat: Tensor
-    waiting: set[Slot]  # a guess at what is still to come
-    pieces: dict[Slot, Piece] = field(default_factory=dict)
+    waiting: dict[Slot, Sharded | None]  # a guess at what is still to come; its `.grad`, if `_keep` may serve it
+    lane: Lane
+    wholes: dict[Slot, tuple[Piece, Tensor]] = field(default_factory=dict)
     wide: bool = False  # holds a sum, so it is in fp32
 
 
@@ -70,7 +73,7 @@ class Gradients:
         self._arrived: dict[Slot, Piece] = {}
         self._staged: dict[Bucket, _Staging] = {}
         self._flying: deque[tuple[Pending, Bucket, list[Piece], torch.dtype]] = deque()
-        self._unclaimed: dict[Slot, Piece] = {}  # reduced, but perhaps no rank had a gradient
+        self._unclaimed: dict[Slot, Sharded] = {}  # becomes `.grad` if some rank has a gradient
         self._unsent: dict[Slot, Piece] = {}
         self._owed = False  # some rank has unsent gradients
         self._finishing = False
@@ -78,12 +81,43 @@ class Gradients:
         self.latecomers = 0  # gradients that appeared while this rank only served other ranks' backwards
         self.short_norm = False  # some did so during its last norm, whose list of gradients was made without them
         self._lanes: dict[torch.device, Lane] = {}
+        self._unshared = _torch.references_of_new_gradients()
+
+    def _lane(self, device: torch.device) -> Lane:
+        """All work on one backward's gradients runs on one stream."""
+        return self._lanes.get(device) or self._lanes.setdefault(device, Lane(device))
 
     def _on_lane(self, device: torch.device) -> AbstractContextManager:
-        """All work on one backward's gradients runs on one stream."""
-        return (self._lanes.get(device) or self._lanes.setdefault(device, Lane(device))).entered()
+        return self._lane(device).entered()
 
     # During backward
+
+    def on_hook(self, slot: Slot, grads: tuple[Any]) -> bool:
+        with self._lock, _torch.unseen():
+            if slot.trainable and _torch.references(grads) in self._unshared and self._keep(slot, grads[0]):
+                return True
+            return self.arrive(slot, grads[0])
+
+    def _keep(self, slot: Slot, grad: Tensor) -> bool:
+        """The usual case of `arrive`, for a gradient that nothing else holds and so needs no copy."""
+        param, owner = slot.param, slot.owner
+        if not param.requires_grad or grad.requires_grad or (owner.no_sync and owner.holds_gradients):
+            return False
+        self._models[owner] = None
+        self.expect_end()
+        staging = self._staged.get(slot.bucket) or self._open(slot)  # type: ignore[arg-type]
+        if (sharded := staging.waiting.get(slot)) is None or not staging.lane.is_current():
+            return False
+        piece = sharded.piece
+        if piece.unsent is not None:
+            return False
+        if param.grad is not sharded:
+            if param.grad is not None or self._unclaimed.get(slot) is not sharded:
+                return False
+            param.grad = self._unclaimed.pop(slot)
+        piece.contributed = True
+        self._add(staging, slot, piece, grad)
+        return True
 
     def arrive(self, slot: Slot, grad: Tensor | None) -> bool:
         """Takes a gradient from autograd. False leaves it to torch, and the end of backward picks it up."""
@@ -152,50 +186,72 @@ class Gradients:
     def _claim(self, slot: Slot, own: bool = True) -> Piece:
         """The parameter's piece, made if need be. A tensor that the user put in `.grad` counts as this rank's share."""
         if (foreign := slot.param.grad) is None or (piece := live(slot)) is None:
-            piece = self._unclaimed.pop(slot, None) or self._new_piece(slot)
+            piece = self._unclaimed_of(slot).piece
+            grad = self._unclaimed.pop(slot)
             if foreign is not None:
                 _refuse_unsupported(slot, foreign, keeps_graph=False)
                 self._hold(slot, piece, whole_gradient(foreign))
                 piece.source = (weakref.ref(_torch.base(foreign)), _torch.version(foreign))
-            # GradScaler refuses fp16 gradients.
-            slot.param.grad = Sharded.over(piece, piece.dtype if slot.param.grad_dtype is None else slot.param.dtype)
-        else:
+            slot.param.grad = grad
+        elif piece.source:
             _refuse_lost_write(slot, piece)
         piece.contributed |= own
         return piece
 
-    def _new_piece(self, slot: Slot) -> Piece:
-        bucket = slot.bucket
-        assert bucket is not None
-        piece = Piece(self.runtime, slot.place, bucket.sum_dtype, bucket.device, slot.key)
-        piece.offloaded = bucket.offloaded
-        return piece
+    def _unclaimed_of(self, slot: Slot) -> Sharded:
+        if (grad := self._unclaimed.get(slot)) is None:
+            bucket, param = slot.bucket, slot.param
+            assert bucket is not None
+            piece = Piece(self.runtime, slot.place, bucket.sum_dtype, bucket.device, slot.key)
+            piece.offloaded = bucket.offloaded
+            dtype = piece.dtype if param.grad_dtype is None else param.dtype  # GradScaler refuses fp16 gradients
+            grad = self._unclaimed[slot] = Sharded.over(piece, dtype)
+        return grad
 
     def _hold(self, slot: Slot, piece: Piece, grad: Tensor) -> None:
         piece.unsent = grad.to(piece.dtype, copy=True) if piece.unsent is None else piece.unsent.add_(grad)
         self._unsent[slot] = self._arrived[slot] = piece
 
+    def _open(self, first: Slot) -> _Staging:
+        bucket, waiting = first.bucket, dict[Slot, Any]()
+        assert bucket is not None
+        with _torch.internal():
+            self._keep_budget(first.owner.bucket_bytes)
+            again = first in self._arrived  # a block that is used twice: its other parameters will come again too
+            for slot in bucket.slots:
+                if not slot.param.requires_grad or (slot in self._arrived and not again):
+                    continue
+                if slot.departed():
+                    waiting[slot] = None
+                elif slot.param.grad is None:
+                    waiting[slot] = self._unclaimed_of(slot)
+                else:
+                    waiting[slot] = slot.param.grad if (piece := live(slot)) and not piece.source else None
+        staging = self._staged[bucket] = _Staging(waiting, self._lane(bucket.device))
+        return staging
+
     def _stage(self, slot: Slot, piece: Piece, grad: Tensor | None) -> None:
+        """Stages a copy of `grad` plus what is unsent."""
         bucket = slot.bucket
         assert bucket is not None
-        if (staging := self._staged.get(bucket)) is None:
-            self._keep_budget(slot.owner.bucket_bytes)
-            again = slot in self._arrived  # a block that is used twice: its other parameters will come again too
-            waiting = {s for s in bucket.slots if s.param.requires_grad and (again or s not in self._arrived)}
-            flat = torch.empty(bucket.numel, dtype=_wire_dtype(bucket, wide=False), device=bucket.device)
-            staging = self._staged[bucket] = _Staging(flat, waiting)
-        for part in (grad, piece.unsent):
-            if part is not None:
-                adds = staging.pieces.get(slot) is piece
-                if (adds or part is piece.unsent) and staging.flat.dtype != piece.dtype:
-                    staging.flat, staging.wide = staging.flat.to(piece.dtype), True
-                view = slot.place.in_bucket(staging.flat)
-                view.add_(part) if adds else view.copy_(part)
-                staging.pieces[slot] = self._arrived[slot] = piece
+        staging = self._staged.get(bucket) or self._open(slot)
+        staged_for, earlier = staging.wholes.get(slot, (None, None))
+        first, *rest = (
+            part for part in (earlier if staged_for is piece else None, grad, piece.unsent) if part is not None
+        )
+        is_sum = bool(rest) or first is piece.unsent
+        staging.wide |= is_sum and _wire_dtype(bucket, wide=False) != piece.dtype
+        whole = first.to(piece.dtype if is_sum else first.dtype, copy=True)
+        for part in rest:
+            whole.add_(part)
         piece.unsent = None
-        staging.waiting.discard(slot)
+        self._add(staging, slot, piece, whole)
+
+    def _add(self, staging: _Staging, slot: Slot, piece: Piece, whole: Tensor) -> None:
+        staging.wholes[slot], self._arrived[slot] = (piece, whole), piece
+        staging.waiting.pop(slot, None)
         if not staging.waiting:
-            self._reduce(bucket)
+            self._reduce(slot.bucket)  # type: ignore[arg-type]
 
     def _keep_budget(self, limit: float) -> None:
         """A bucket that waits for an idle parameter is reduced without it."""
@@ -217,20 +273,17 @@ class Gradients:
         for pending, *_ in self._flying:
             pending.advance()
         staging = self._staged.get(bucket)
-        if staging is None or staging.wide > wide:  # a sum is never rounded: it waits for its own request
-            staging, flat = None, torch.zeros(bucket.numel, dtype=dtype, device=bucket.device)
-        else:
-            flat = self._staged.pop(bucket).flat.to(dtype)
+        # A sum is never rounded: it waits for its own request.
+        staged = {} if staging is None or staging.wide > wide else self._staged.pop(bucket).wholes
         self._serial += 1
-        pieces = []
+        pieces, wholes = [], []
         for slot in bucket.slots:
-            piece = live(slot)
-            if staging and (piece is None or staging.pieces.get(slot) is not piece):
-                slot.place.in_bucket(flat).zero_()
-            if piece is None:
-                piece = self._unclaimed[slot] = self._unclaimed.get(slot) or self._new_piece(slot)
+            piece = live(slot) or self._unclaimed_of(slot).piece
+            staged_for, whole = staged.pop(slot, (None, None))
             piece.reduced(self._serial)
             pieces.append(piece)
+            wholes.append(whole if staged_for is piece else None)
+        flat = bucket.joined(wholes, dtype)
         pending = self.runtime.wire.reduce(flat, in_its_dtype=owner.config.reduce_dtype is not None)
         self._flying.append((pending, bucket, pieces, torch.promote_types(dtype, bucket.dtype)))
 
@@ -279,9 +332,9 @@ class Gradients:
                 self._edited = set()
             self._edited |= keys
 
-    def _collect(self, models: Iterable["ShardedModel"]) -> bool:
+    def _collect(self, models: Iterable["ShardedModel"], seen: Container[Slot] = ()) -> bool:
         for model in models:
-            model.refresh()
+            model.refresh(skip=seen)
             for slot in model.slots:
                 if slot.trainable and live(slot) is None and slot.param.grad is not None:
                     self._claim(slot)
@@ -296,7 +349,7 @@ class Gradients:
                 self.runtime.window.commit()
                 self.runtime.window.release_all()
                 self._keep_budget(0)
-                self._collect(models)
+                self._collect(models, seen=() if everything else self._arrived)
                 for slot, piece in list(self._unsent.items()):
                     if live(slot) is not piece or piece.unsent is None:
                         del self._unsent[slot]
@@ -315,7 +368,7 @@ class Gradients:
         self.drain()
         self._serial += 1
         mine = {slot.id: piece for slot, piece in self._arrived.items() if live(slot) is piece}
-        mask = sum(1 << key for key in mine)
+        mask = sum([1 << key for key in mine])
         reports = self.runtime.wire.exchange((mask, bool(self._unsent)))
         self._owed, others = any(unsent for _, unsent in reports), 0
         for theirs, _ in reports:
@@ -333,11 +386,10 @@ class Gradients:
 
     def measure(self, piece: Piece, order: float) -> bool:
         """Sets `piece.norm`, if it is a parameter's gradient. One collective serves all of that model's gradients."""
-        if piece.norm is None or piece.norm[0] != order:
-            slot = SLOTS.get(piece.grad_of or 0)
-            if slot is None or live(slot) is not piece:
-                return False
-            self.runtime.coordinator.call(Phase.NORM, self, "_measure", slot.owner.id, order)
+        slot = SLOTS.get(piece.grad_of or 0)
+        if slot is None or live(slot) is not piece:
+            return False
+        self.runtime.coordinator.call(Phase.NORM, self, "_measure", slot.owner.id, order)
         return True
 
     def _measure(self, model: int, order: float) -> None:
@@ -348,7 +400,8 @@ class Gradients:
         """Each slot's gradient, known to be the same one on every rank. All ranks call it."""
         pieces, self.short_norm, self._edited = [live(slot) for slot in slots], False, set()
         for slot, piece in zip(slots, pieces):
-            _refuse_lost_write(slot, piece)
+            if piece and piece.source:
+                _refuse_lost_write(slot, piece)
         self.runtime.ledger.check(pieces, lambda index: f"the gradient of {slots[index].name}")
         return pieces
 
@@ -359,13 +412,9 @@ def _wire_dtype(bucket: Bucket, wide: bool) -> torch.dtype:
     return bucket.slots[0].owner.config.reduce_dtype or bucket.dtype
 
 
-def _refuse_lost_write(slot: Slot, piece: Piece | None) -> None:
-    if (
-        piece
-        and piece.source
-        and (tensor := piece.source[0]()) is not None
-        and _torch.version(tensor) != piece.source[1]
-    ):
+def _refuse_lost_write(slot: Slot, piece: Piece) -> None:
+    assert piece.source is not None
+    if (tensor := piece.source[0]()) is not None and _torch.version(tensor) != piece.source[1]:
         raise ZeroError(
             f"A tensor that was assigned to {slot.name}.grad has been written to since, but its values were copied "
             "into the shards, so the write is lost. Write to param.grad itself, and zero with zero_grad()."

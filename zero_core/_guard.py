@@ -26,6 +26,7 @@ _METADATA = {
     *(getattr(Tensor, name) for name in _METHODS),
     *(torch.numel, torch.is_floating_point, torch.is_complex, torch._has_compatible_shallow_copy_type),
 }
+_GRAD: Any = Tensor.grad
 _AUTOCAST_DOWN = {
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(torch.matmul, torch.mm, torch.addmm, torch.bmm, Tensor.matmul, Tensor.__matmul__),
@@ -41,6 +42,21 @@ class Guard:
             with _torch.unguarded():
                 return func(*args, **(kwargs or {}))
         return _touch(func, args, kwargs or {})
+
+    @property
+    def grad(self) -> Any:
+        """Clipping and zeroing ask for it often, and this is quicker than `__torch_function__`."""
+        with _torch.unguarded():
+            return super().grad  # type: ignore[misc]
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        with _torch.unguarded():
+            _GRAD.__set__(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def detach(self: Any) -> Any:
         """`nn.Parameter(param)` calls this, and demands a result of the argument's own type."""

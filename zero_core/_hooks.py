@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -86,12 +87,16 @@ def _load_masters(owner: "ShardedModel", module: nn.Module, state: dict, prefix:
 
 def _install_stage_3(owner: "ShardedModel", undo: contextlib.ExitStack) -> None:
     window, add = owner.runtime.window, undo.enter_context
+    users: Counter[Unit] = Counter()
     for module, whole in find_units(owner.model, owner.config):
         slots = [SLOTS.get(id(param)) for param in module.parameters(recurse=whole)]
         units = list(dict.fromkeys(s.bucket.unit for s in slots if s and s.bucket and s.bucket.unit))
+        users.update(units)
         if units or not whole:
             add(module.register_forward_pre_hook(Hook(_enter, window, units), prepend=True))
             add(module.register_forward_hook(Hook(_exit, window), always_call=True))
+    for unit, count in users.items():
+        unit.users = count
     too_large = _too_large_for_device(owner)
     for module in owner.model.modules():
         if "quant_state" in vars(module):

@@ -34,6 +34,10 @@ class Place:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    @cached_property
+    def row_major(self) -> bool:
+        return torch.empty_strided(self.shape, self.stride, device="meta").is_contiguous()
+
     def piece(self, rank: int) -> slice:
         """The elements of the flattened parameter that `rank` owns."""
         start = rank * self.shard_numel - self.offset
@@ -82,6 +86,18 @@ def lay_out(tensors: Sequence[Tensor], rank: int, world: int) -> list[Place]:
         offsets.append(offsets[-1] + _round_up(tensor.numel(), ALIGNMENT))
     shard_numel = _round_up(max(offsets[-1], 1), ALIGNMENT * world) // world
     return [Place(t.shape, dense_stride(t), offset, shard_numel, rank) for t, offset in zip(tensors, offsets)]
+
+
+def with_gaps(spans: Iterable[slice], total: int) -> list[tuple[int | None, int]]:
+    """What fills `total` elements, in order: the index of a span or None for a gap, and its length."""
+    runs: list[tuple[int | None, int]] = []
+    end = 0
+    for index, span in enumerate(spans):
+        if length(span):
+            runs += [(None, span.start - end)] * (span.start > end)
+            end = span.stop
+        runs.append((index, length(span)))
+    return runs + [(None, total - end)] * (total > end)
 
 
 def split_by_size(items: Iterable[tuple[T, int]], limit: float) -> list[list[T]]:

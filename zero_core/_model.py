@@ -5,7 +5,7 @@ import dataclasses
 import gc
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from ._optimizer import ShardedOptimizer
 
 _SMALLEST_CPU_BUCKET = 2**20  # bytes
-_SMALLEST_GPU_BUCKET = 2**23  # a smaller one costs more host time than it hides
+_SMALLEST_GPU_BUCKET = 2**24  # a smaller one costs more host time than it hides
 MODELS: weakref.WeakSet["ShardedModel"] = weakref.WeakSet()
 
 
@@ -133,13 +133,15 @@ class ShardedModel:
 
     # Following changes
 
-    def scan(self, search: bool = False) -> bool:
+    def scan(self, search: bool = False, skip: Container[Slot] = ()) -> bool:
         """Notices what the user did to the parameters, without communication. True if some need a new place."""
         stale = False
         with _torch.internal():
             if search or self.grown:
                 self._search()
             for slot in self.slots:
+                if slot in skip:
+                    continue
                 if slot.bucket is not None and not slot.at_home():
                     slot.come_home() if slot.bucket.flat is not None else slot.watch()
                     stale |= slot.departed()
@@ -170,16 +172,18 @@ class ShardedModel:
     def before_forward(self) -> None:
         for optimizer in self.optimizers:
             optimizer.recover()
+        for offload in self.runtime.offloads.values():
+            offload.stock.clear(reopen=True)
         if self.scan() and self.config.param_dtype is not None:
             with _torch.internal():
                 cast_newcomers(self)
                 self.casts_inputs = any(slot.param.dtype == self.config.param_dtype for slot in self.slots)
         self.scanned = True
 
-    def refresh(self, search: bool = False) -> None:
+    def refresh(self, search: bool = False, skip: Container[Slot] = ()) -> None:
         """Gives new, unfrozen, resized or recast parameters a place. One rank alone may find that necessary."""
         self.scanned = False
-        if self.id and self.scan(search):
+        if self.id and self.scan(search, skip):
             self.runtime.coordinator.call(Phase.RELAYOUT, self, "_relayout")
 
     def _relayout(self, cast: bool = True) -> None:

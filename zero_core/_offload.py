@@ -1,14 +1,16 @@
 """The traffic of offloaded buckets: gradients leave during backward, and the CPU and the device share the update.
 
     device lanes   state in ─► kernel ─► state out        several at a time, so PCIe is busy both ways
-    CPU            weights out ─► kernel ─► weights in    the weights go out so that writes to them count
+    CPU            kernel ─► weights in                   weights that were written to go out first
 
-Each batch of elements goes to whichever is free. The two kernels agree bit for bit, so that never shows in a result.
+The device takes batches from the front, for which `_stock` has fetched state, and the CPU from the back, whose
+gradients reached it first. The two kernels agree bit for bit, so where they meet never shows in a result.
 """
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -19,25 +21,52 @@ from zero_kernels import AdamSegment
 
 from ._buckets import Bucket
 from ._host import Reusable
-from ._layout import split_by_size
+from ._layout import length, split_by_size
 from ._pieces import Piece
+from ._stock import Stock
 from ._streams import Link, Mark
 
 _BATCH = 2**24  # elements; a lane holds 14 to 20 bytes for each on the device
 _LANES = 3
 LANE_BYTES = 16 * _BATCH * _LANES
-_AHEAD = 3  # batches that wait for the CPU, with their weights on the way
+_AHEAD = 3  # batches that wait for the CPU
 _TENSORS = ("master", "weight", "grad", "exp_avg", "exp_avg_sq")
 
 
-class _Claimed(NamedTuple):
-    """A batch for the CPU, whose segments have host copies in place of `weights`."""
+@dataclass
+class _Job:
+    """The update of one bucket."""
 
+    bucket: Bucket
+    rounded: Tensor | None  # the bucket's, which has none meanwhile
+    left: int = 0  # batches
+    marks: list[Mark] = field(default_factory=list)  # where its new weights arrive
+    on_device: list[tuple[Tensor, slice]] = field(default_factory=list)
+    untouched: bool = False  # the weights are known to be the rounded masters, so the CPU need not see them
+
+
+class _Batch(NamedTuple):
+    job: _Job
+    spans: list[tuple[AdamSegment, slice]]
+
+    def segments(self) -> list[AdamSegment]:
+        parts = []
+        for segment, span in self.spans:
+            cut = {name: getattr(segment, name)[span] for name in _TENSORS}
+            if segment.weight is segment.master:
+                cut["weight"] = cut["master"]
+            parts.append(segment._replace(**cut))
+        return parts
+
+
+class _Claimed(NamedTuple):
+    """A batch for the CPU, whose segments have host memory in place of `weights`."""
+
+    job: _Job
     segments: list[AdamSegment]
     weights: list[Tensor]
-    fetched: Mark
+    ready: Mark
     buffer: int
-    marks: list[Mark]  # its bucket's
 
 
 class Offload:
@@ -46,6 +75,7 @@ class Offload:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.inward, self.outward = Link(device), Link(device)
+        self.stock = Stock(device)
         self.lanes = [Link(device) for _ in range(_LANES)]
         kernels = zero_kernels.backend(device), zero_kernels.backend(torch.device("cpu"))
         self.device_helps = kernels == ("triton", "native")  # only these two agree bit for bit
@@ -58,6 +88,9 @@ class Offload:
         """Adds a reduced shard to its pieces in host memory. The sums and the norms are taken on the device."""
         lane = next(self._landings)
         lane.last.synchronize()  # or gradients would pile up on the device whenever PCIe is slower than backward
+        all_first = all(piece.local is None for piece in pieces)
+        mean = mean.to(first_dtype) if all_first else mean
+        stays = self.stock.before_landing(bucket, mean.nbytes * all_first)
         with lane.after(Mark(self.device), bucket.landed):
             lane.keep(mean)
             parts = []
@@ -75,85 +108,109 @@ class Offload:
                 piece.local = bucket.gradient_memory[slot].take(len(part), part.dtype, self.device)
                 piece.local_norm = norm, measured
                 lane.copy(piece.local, part)
+                for span in _spans(part) if stays else ():
+                    self.stock.keep_gradient(bucket, piece.local, span, part[span], measured)
         bucket.landed = lane.last
         for piece in pieces:
             piece.landed = lane.last
 
-    def update(self, updates: Iterable[tuple[Bucket, list[AdamSegment]]]) -> Iterator[Bucket]:
-        """Yields the buckets in order, each once the current stream can use its new weights."""
-        start, lanes = Mark(self.device), self.lanes if self.device_helps else []
-        queue: deque[_Claimed | tuple[Bucket, list[Mark]]] = deque()
-        factors: dict[Tensor | None, Tensor | None] = {None: None}  # their copies on the CPU
-
-        def advance() -> Iterator[Bucket]:
-            if isinstance(entry := queue.popleft(), _Claimed):
-                self._run_on_cpu(entry)
-                return
-            for mark in entry[1]:
-                mark.wait()
-            yield entry[0]
-
+    def update(self, updates: dict[Bucket, list[AdamSegment]]) -> Iterator[Bucket]:
+        """Yields the buckets in an order that all ranks share, each once the current stream can use its new weights."""
+        jobs = [_Job(bucket, bucket.rounded) for bucket in updates]
+        for bucket in updates:
+            bucket.rounded = None
+        batches = deque(batch for job in jobs for batch in _batches(job, updates[job.bucket]))
+        start, lanes, claimed = Mark(self.device), self.lanes if self.device_helps else [], deque[_Claimed]()
+        on_device = {segment.factor for segments in updates.values() for segment in segments}
+        factors = {factor: factor.cpu() for factor in on_device if factor is not None}
         try:
-            for bucket, segments in updates:
-                marks: list[Mark] = []
-                for batch in _batches(segments):
-                    while not (lane := next((lane for lane in lanes if lane.last.reached()), None)):
-                        if sum(isinstance(entry, _Claimed) for entry in queue) < _AHEAD:
-                            break
-                        yield from advance()
-                    if lane and self._run_on_device(lane, batch, bucket, start):
-                        marks.append(lane.last)
-                        continue
-                    lanes = [] if lane else lanes
-                    factors |= {s.factor: s.factor.cpu() for s in batch if s.factor not in factors}  # type: ignore[union-attr]
-                    batch = [s._replace(factor=factors[s.factor]) for s in batch]
-                    queue.append(self._claim(batch, bucket, start, marks))
-                queue.append((bucket, marks))
-            while queue:
-                yield from advance()
+            for job in [jobs[~(turn // 2) if turn % 2 else turn // 2] for turn in range(len(jobs))]:
+                while job.left:
+                    for lane in lanes:
+                        if batches and lane.last.reached():
+                            if not self._run_on_device(lane, batches[0], start):
+                                lanes = []
+                                break
+                            batches.popleft()
+                    while batches and len(claimed) < _AHEAD:
+                        claimed.append(self._claim(batches.pop(), start, factors))
+                    if claimed:
+                        self._run_on_cpu(claimed.popleft())
+                for mark in job.marks:
+                    mark.wait()
+                bucket = job.bucket
+                if len(updates[bucket]) == len(bucket.slots) and not bucket.streamed and self.device_helps:
+                    bucket.rounded = zero_kernels.fingerprints(bucket.shard)
+                yield bucket
         finally:  # between steps anyone may read the state
-            for lane in self.lanes:
-                lane.last.synchronize()
+            for link in (*self.lanes, self.stock.link):
+                link.last.synchronize()
+            self.stock.clear(reopen=False)
+            for job in jobs:
+                self.stock.note_update(job.bucket, job.on_device)
 
-    def _run_on_device(self, lane: Link, batch: list[AdamSegment], bucket: Bucket, start: Mark) -> bool:
+    def _run_on_device(self, lane: Link, batch: _Batch, start: Mark) -> bool:
         """False, with nothing changed, if the device has no room."""
+        job, bucket, segments = batch.job, batch.job.bucket, batch.segments()
         away = [name for name in _TENSORS if name != "weight" or (bucket.streamed and bucket.master is not None)]
+
+        def fetched(whole: AdamSegment, span: slice, name: str) -> Tensor:
+            if (copy := self.stock.take(bucket, getattr(whole, name), span, lane)) is not None:
+                return copy
+            if name == "grad" and bucket.landed is not None:
+                bucket.landed.wait()
+            return lane.fetch(getattr(whole, name)[span])
+
         with lane.after(start):
             try:
-                staged = [s._replace(**{name: lane.fetch(getattr(s, name)) for name in away}) for s in batch]  # type: ignore[arg-type]
+                copies: list[dict] = [{name: fetched(*span, name) for name in away} for span in batch.spans]
             except torch.OutOfMemoryError:
                 return False
+            staged = [segment._replace(**copy) for segment, copy in zip(segments, copies)]
             zero_kernels.adam_([s._replace(weight=s.master) for s in staged] if bucket.master is None else staged)
-            for home, new in zip(batch, staged):
+            for home, new in zip(segments, staged):
                 for name in away:
                     if name != "grad":
                         lane.copy(getattr(home, name), getattr(new, name))
+        job.left -= 1
+        job.marks.append(lane.last)
+        state = ("exp_avg", "exp_avg_sq") + ("master",) * (bucket.master is not None)  # a shard has too many writers
+        job.on_device += [(getattr(segment, name), span) for segment, span in batch.spans for name in state]
         return True
 
-    def _claim(self, batch: list[AdamSegment], bucket: Bucket, start: Mark, marks: list[Mark]) -> _Claimed:
-        turn, weights = next(self._turns), [] if bucket.streamed else [s.weight for s in batch]
-        with self.outward.after(start, self._returned[turn]):
+    def _claim(self, batch: _Batch, start: Mark, factors: dict) -> _Claimed:
+        job, bucket, turn = batch.job, batch.job.bucket, next(self._turns)
+        segments = [segment._replace(factor=factors.get(segment.factor)) for segment in batch.segments()]
+        weights = [] if bucket.streamed else [segment.weight for segment in segments]
+        if job.rounded is not None:
+            with self.outward.after(start):
+                job.untouched = job.rounded.equal(zero_kernels.fingerprints(bucket.shard))
+            job.rounded = None
+        with self.outward.after(start, self._returned[turn], bucket.landed):
             if weights:
                 sizes = [len(weight) for weight in weights]
                 copies = self._buffers[turn].take(sum(sizes), bucket.dtype, self.device).split(sizes)
-                batch = [s._replace(weight=self.outward.copy(copy, s.weight)) for s, copy in zip(batch, copies)]
-        return _Claimed(batch, weights, self.outward.last, turn, marks)
+                segments = [s._replace(weight=copy, blank=job.untouched) for s, copy in zip(segments, copies)]
+                for copy, weight in () if job.untouched else zip(copies, weights):
+                    self.outward.copy(copy, weight)
+        return _Claimed(job, segments, weights, self.outward.last, turn)
 
     def _run_on_cpu(self, claimed: _Claimed) -> None:
-        claimed.fetched.synchronize()
+        claimed.ready.synchronize()
         zero_kernels.adam_(claimed.segments)
         with self.inward.after():
             for weight, segment in zip(claimed.weights, claimed.segments):
                 self.inward.copy(weight, segment.weight)
         self._returned[claimed.buffer] = self.inward.last
-        claimed.marks.append(self.inward.last)
+        claimed.job.left -= 1
+        claimed.job.marks.append(self.inward.last)
 
 
-def _batches(segments: list[AdamSegment]) -> list[list[AdamSegment]]:
-    parts = []
-    for segment in segments:
-        for start in range(0, len(segment.master), _BATCH):
-            cut = {name: getattr(segment, name)[start : start + _BATCH] for name in _TENSORS}
-            part = segment._replace(**cut | ({"weight": cut["master"]} if segment.weight is segment.master else {}))
-            parts.append((part, len(part.master)))
-    return split_by_size(parts, _BATCH)
+def _spans(tensor: Tensor) -> list[slice]:
+    return [slice(start, min(start + _BATCH, len(tensor))) for start in range(0, len(tensor), _BATCH)]
+
+
+def _batches(job: _Job, segments: list[AdamSegment]) -> list[_Batch]:
+    runs = split_by_size((((s, span), length(span)) for s in segments for span in _spans(s.master)), _BATCH)
+    job.left = len(runs)
+    return [_Batch(job, run) for run in runs]

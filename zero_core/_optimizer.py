@@ -16,6 +16,7 @@ import zero_kernels
 
 from . import _host, _torch
 from ._buckets import Bucket
+from ._collectives import Pending
 from ._diagnosis import describe
 from ._errors import ZeroError, announce
 from ._model import ShardedModel
@@ -164,15 +165,20 @@ class ShardedOptimizer:
         owners = (slot.owner for param in params if (slot := SLOTS.get(id(param))))
         return list(dict.fromkeys((*self.models, *owners)))
 
+    def _members(self) -> list[tuple[dict, Slot]]:
+        try:
+            return [(group, SLOTS[id(param)]) for group in self.optimizer.param_groups for param in group["params"]]
+        except KeyError:  # put into a group's list directly
+            self.models[0].scan(search=True)
+            return [(group, SLOTS[id(param)]) for group, param in self.state.members()]
+
     def agree(self) -> Work:
         """Waits for the other ranks, and returns what they all are to update."""
-        runtime, params = self.runtime, self.params()
-        if any(id(param) not in SLOTS for param in params):  # put into a group's list directly
-            self.models[0].scan(search=True)
-        runtime.gradients.settle(self._models_of(params))
+        runtime, members = self.runtime, self._members()
+        runtime.gradients.settle(dict.fromkeys([*self.models, *[slot.owner for _, slot in members]]))
         runtime.coordinator.meet(self._label)
         with _torch.internal():
-            members = [(group, slot) for group, p in self.state.members() if (slot := SLOTS[id(p)]).trainable]
+            members = [member for member in members if member[1].trainable]
             slots = [slot for _, slot in members]
             if len(set(slots)) < len(slots):
                 twice = next(slot.name for slot in slots if slots.count(slot) > 1)
@@ -216,21 +222,25 @@ class ShardedOptimizer:
             with _torch.internal():
                 self._share(loan.work, loan.collect()) if updated else loan.end()
 
-    def _share(self, work: Work, updates: Iterable[Bucket]) -> None:
+    def _share(self, work: Work, updates: Iterable[list[Bucket]]) -> None:
         """Gathers new weights wherever a rank holds old ones. Afterwards a rank alone may use those."""
-        held = {bucket.id for bucket in work if bucket.flat is not None}
+        held = {bucket.id for bucket in work if bucket.unit and bucket.flat is not None}
         if any(bucket.unit for bucket in work):
             held = held.union(*self.runtime.wire.exchange(held))
-        for bucket in updates:
-            if bucket.id in held:
-                bucket.share(keep=bucket.flat is not None)
-        for bucket in work:
-            bucket.wait()
+        gathers: list[Pending | Bucket] = []
+        for buckets in updates:
+            if resident := [flat for bucket in buckets if bucket.unit is None and (flat := bucket.flat) is not None]:
+                gathers.append(self.runtime.wire.shards.all_gather_(*resident))
+            for bucket in buckets:
+                if bucket.id in held:
+                    bucket.share(keep=bucket.flat is not None)
+        for pending in [*gathers, *work]:
+            pending.wait()
         while self._guests:  # back to the memory that the user gave them
             slot, (guest, updated) = self._guests.popitem()
             slot.param.__class__, slot.data = slot.cls, None
             slot.param.data = guest.copy_(updated)
-        torch.autograd.graph.increment_version([i.slot.param for items in work.values() for i in items if i.grad])
+        torch.autograd.graph.increment_version([s.param for items in work.values() for s, _, grad in items if grad])
 
 
 def convert(optimizer: Optimizer, model: ShardedModel) -> ShardedOptimizer:

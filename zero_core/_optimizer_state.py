@@ -66,9 +66,9 @@ class OptimizerState:
             del self.optimizer.state[slot.param]
             return
         for name, value in state.items():
-            if type(value) is Sharded and value.is_whole and value.piece.place is slot.place:
+            if name in _SCALARS or (type(value) is Sharded and value.is_whole and value.piece.place is slot.place):
                 continue
-            if not isinstance(value, Tensor) or name in _SCALARS:
+            if not isinstance(value, Tensor):
                 continue
             if self.sharding is not Sharding.ELEMENTWISE or (value.ndim == 0 and slot.place.shape):
                 state[name] = self._like_master(slot, value) if value.ndim else value

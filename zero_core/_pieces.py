@@ -28,25 +28,28 @@ Edit = tuple[str, tuple, dict]  # an in-place aten operator and its arguments af
 class Piece:
     """Refers to no slot or engine: `param.grad` holds it from C++, where Python could not collect the cycle."""
 
-    # Each step makes a piece for every gradient, so the defaults are the class's.
-    key: tuple | None = None  # its name in the ledger
-    local: Tensor | None = None  # None stands for zeros
-    factor: Tensor | None = None  # unscaling and clipping, left for the update to apply
-    unsent: Tensor | None = None  # a whole gradient of this rank's own that is yet to be reduced
-    norm: tuple[float, Tensor, int] | None = None  # its order, a vector of norms, the position there
-    history = 0
-    edits: tuple[tuple[int, Edit | None], ...] = ()  # since the last reduction; None if others cannot repeat it
-    contributed = False
-    source: tuple[weakref.ref, int] | None = None  # the user's tensor that it replaced, and its version
-    offloaded = False  # a gradient whose `local` is in host memory, although it reports `device`
-    landed: Mark | None = None  # the end of the copy that fills `local`
-    local_norm: tuple[Tensor, Mark] | None = None  # the 2-norm of `local`, taken on its way there
+    # Each step makes a piece for every gradient.
+    __slots__ = """runtime place dtype device grad_of key local factor unsent norm history edits contributed source
+        offloaded landed local_norm __weakref__""".split()
 
     def __init__(
         self, runtime: "Runtime", place: Place, dtype: torch.dtype, device: torch.device, grad_of: int | None = None
     ) -> None:
-        self.runtime, self.place, self.dtype, self.device = runtime, place, dtype, device
+        self.runtime, self.place, self.dtype = runtime, place, dtype
+        self.device = device
         self.grad_of = grad_of  # the id() of the parameter, for a gradient
+        self.key: tuple | None = None  # its name in the ledger
+        self.local: Tensor | None = None  # None stands for zeros
+        self.factor: Tensor | None = None  # unscaling and clipping, left for the update to apply
+        self.unsent: Tensor | None = None  # a whole gradient of this rank's own that is yet to be reduced
+        self.norm: tuple[float, Tensor, int] | None = None  # its order, a vector of norms, the position there
+        self.history = 0
+        self.edits: tuple[tuple[int, Edit | None], ...] = ()  # since the last reduction; None if not repeatable
+        self.contributed = False
+        self.source: tuple[weakref.ref, int] | None = None  # the user's tensor that it replaced, and its version
+        self.offloaded = False  # a gradient whose `local` is in host memory, although it reports `device`
+        self.landed: Mark | None = None  # the end of the copy that fills `local`
+        self.local_norm: tuple[Tensor, Mark] | None = None  # the 2-norm of `local`, taken on its way there
 
     def raw(self) -> Tensor:
         if self.local is None:
@@ -63,6 +66,7 @@ class Piece:
         if self.factor is not None:
             local.mul_(self.factor.to(local.device))
         self.factor = self.local_norm = None
+        torch.autograd.graph.increment_version(local)  # for `_stock`; inside __torch_dispatch__ a write would not
         return local
 
     def for_norm(self, order: float) -> tuple[Tensor, Tensor | None]:
@@ -77,19 +81,20 @@ class Piece:
         return self.history, self.edits[-1][0] if self.edits else 0
 
     def reduced(self, serial: int) -> None:
-        self.history, self.edits, self.norm = hash((self.stamp(), serial)), (), None
+        self.history = hash((self.history, self.edits and self.edits[-1][0], serial))
+        self.edits, self.norm = (), None
 
     def zeroed(self) -> None:
         if self.grad_of is not None:
             self.local = self.local_norm = None
         else:
-            self.raw().zero_()
+            self.values().zero_()
         self.history, self.edits, self.norm, self.factor, self.contributed = 1, (), None, None, False
 
     def edited(self, signature: str, edit: Edit | None) -> None:
         self.norm = None
         if self.grad_of is not None:
-            self.edits += ((hash((self.stamp()[1], zlib.crc32(signature.encode()))), edit),)
+            self.edits += ((hash((self.edits and self.edits[-1][0], zlib.crc32(signature.encode()))), edit),)
 
 
 class Ledger:
@@ -98,14 +103,18 @@ class Ledger:
     def __init__(self, runtime: "Runtime") -> None:
         self.runtime = runtime
         self.id = runtime.coordinator.register(self)
-        self._pieces: weakref.WeakValueDictionary[tuple, Piece] = weakref.WeakValueDictionary()
+        self._pieces: dict[tuple, weakref.ref[Piece]] = {}  # a WeakValueDictionary costs ten times as much
+        self._sweep_at = 0
 
     def enter(self, piece: Piece, *key: int) -> None:
         piece.key = key
-        self._pieces[key] = piece
+        self._pieces[key] = weakref.ref(piece)
+        if len(self._pieces) > self._sweep_at:
+            self._pieces = {key: reference for key, reference in self._pieces.items() if reference() is not None}
+            self._sweep_at = 2 * len(self._pieces)
 
     def find(self, key: tuple | None) -> Piece | None:
-        return self._pieces.get(key or ())
+        return reference() if (reference := self._pieces.get(key or ())) else None
 
     def wholes(self, pieces: Sequence[Piece], device: str | None = None) -> list[Tensor]:
         """Copies of the whole tensors. One rank alone may ask."""
@@ -123,7 +132,7 @@ class Ledger:
     def measure(self, pieces: Sequence[Piece], order: float) -> None:
         """Sets each piece's `norm` to that of its whole tensor, in one collective. All ranks call it."""
         if pieces:
-            tensors, factors = zip(*(piece.for_norm(order) for piece in pieces))
+            tensors, factors = zip(*[piece.for_norm(order) for piece in pieces])
             norms = zero_kernels.norms(tensors, factors, order).to(pieces[0].device)
             if self.runtime.wire.shards.world > 1:
                 norms = torch.linalg.vector_norm(self.runtime.wire.shards.stack(norms), order, dim=0)

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import os
 import sys
 import weakref
@@ -33,10 +32,13 @@ class Runtime:
         self.ledger = Ledger(self)
         self.window = Window(self)
         self.gradients = Gradients(self)
-        self.offload = functools.cache(Offload)  # by device
+        self.offloads: dict[torch.device, Offload] = {}
         self.background_wire = Wire(group)  # for the thread that saves
         self.saving: Future[None] | None = None
         self.models: weakref.WeakSet = weakref.WeakSet()
+
+    def offload(self, device: torch.device) -> Offload:
+        return self.offloads.get(device) or self.offloads.setdefault(device, Offload(device))
 
 
 _runtimes: dict[tuple[dist.ProcessGroup | None, int], Runtime] = {}

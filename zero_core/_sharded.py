@@ -21,18 +21,17 @@ _ENDLESS = 100  # skipped steps in a row; by then a scale that halves each time 
 
 
 class Sharded(Tensor):
+    __slots__ = ("is_whole", "piece")
     piece: Piece
-    is_whole = True  # false for a view with other sizes or strides
+    is_whole: bool  # false for a view with other sizes or strides
     __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def over(piece: Piece, dtype: torch.dtype, view: Tensor | None = None) -> "Sharded":
         whole = (piece.place.shape, piece.place.stride, 0)
-        geometry = whole if view is None else (view.shape, view.stride(), view.storage_offset())
-        tensor: Any = _torch.make_wrapper(Sharded, *geometry, dtype=dtype, device=piece.device)
-        tensor.piece = piece
-        if view is not None:
-            tensor.is_whole = geometry == whole
+        shape, stride, offset = whole if view is None else (view.shape, view.stride(), view.storage_offset())
+        tensor: Any = _torch.make_wrapper(Sharded, shape, stride, offset, None, dtype, torch.strided, piece.device)
+        tensor.piece, tensor.is_whole = piece, view is None or (shape, stride, offset) == whole
         return tensor
 
     @classmethod
@@ -80,10 +79,10 @@ _torch.allow_foreach(Sharded)
 
 def _settled(tensors: Sequence[Any], edit: bool = False) -> list[Piece] | None:
     """The tensors' pieces, with every contribution in; None unless all are whole sharded tensors."""
-    if not tensors or not all(isinstance(t, Sharded) and t.is_whole for t in tensors):
+    pieces = [tensor.piece for tensor in tensors if type(tensor) is Sharded and tensor.is_whole]
+    if not pieces or len(pieces) < len(tensors):
         return None
-    pieces = [tensor.piece for tensor in tensors]
-    for runtime in dict.fromkeys(piece.runtime for piece in pieces if piece.grad_of is not None):
+    for runtime in {piece.runtime: None for piece in pieces if piece.grad_of is not None}:
         runtime.gradients.before_edit(pieces) if edit else runtime.gradients.settle()
     return pieces
 
@@ -139,20 +138,20 @@ def _view(op: Any, tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
 
 
 def _norms(op: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
-    before = {t.piece.runtime.gradients: t.piece.runtime.gradients.latecomers for t in tensors if type(t) is Sharded}
-    pieces = _settled(tensors) if ord > 0 else None
-    if not pieces or not all(piece.runtime.gradients.measure(piece, float(ord)) for piece in pieces):
+    before = {r: r.gradients.latecomers for r in {t.piece.runtime for t in tensors if type(t) is Sharded}}
+    if not (pieces := _settled(tensors) if ord > 0 else None):
         return NotImplemented
-    for gradients, latecomers in before.items():
-        gradients.short_norm |= gradients.latecomers != latecomers
-    vectors: dict[tuple, Sequence[Tensor]] = {}  # copies, since the caller may write to its norms
-    norms = []
+    norms, vector, device = [], None, None
     for piece in pieces:
+        if (piece.norm is None or piece.norm[0] != ord) and not piece.runtime.gradients.measure(piece, float(ord)):
+            return NotImplemented
         assert piece.norm is not None
-        _, vector, position = piece.norm
-        if (key := (id(vector), piece.device)) not in vectors:
-            vectors[key] = vector.to(piece.device, dtype, copy=True).unbind()
-        norms.append(vectors[key][position])
+        if piece.norm[1] is not vector or (piece.device is not device and piece.device != device):
+            vector, device = piece.norm[1], piece.device
+            copies = vector.to(device, dtype, copy=True).unbind()  # the caller may write to its norms
+        norms.append(copies[piece.norm[2]])
+    for runtime, latecomers in before.items():
+        runtime.gradients.short_norm |= runtime.gradients.latecomers != latecomers
     return norms
 
 
@@ -171,17 +170,18 @@ def _scale(op: Any, tensors: Any, factor: Tensor) -> Any:
     # One fp64 parameter makes the norm, and so the factor, fp64.
     scalar = type(factor) is Tensor and factor.ndim == 0 and factor.dtype in (torch.float32, torch.float64)
     pieces = _settled(listed, edit=True) if scalar else None
-    if not pieces or any(piece.grad_of is None for piece in pieces):
+    if not pieces or None in [piece.grad_of for piece in pieces]:
         return (_elementwise if tensors is not listed else _foreach)(op, tensors, factor)
     factor = factor.clone()
     edit: Edit = ("mul_", (factor,), {})
     products: dict[tuple, tuple] = {}
+    wide = factor.dtype == torch.float64
     for piece in pieces:
         if piece.runtime.gradients.short_norm:  # its factor is wrong, so it is given the others', as an idle rank is
             piece.contributed = False
             continue
         piece.edited("scale", edit)
-        if factor.dtype == piece.dtype == torch.float64:  # the kernels take only fp32 factors
+        if wide and piece.dtype == torch.float64:  # the kernels take only fp32 factors
             (values := piece.values()).mul_(factor.to(values.device))
             continue
         key = (id(piece.factor), piece.device)

@@ -96,12 +96,9 @@ class Slot:
 
     def at_home(self) -> bool:
         """False after `param.data = other`, and after `share_memory_()`, which moves a storage in place."""
-        if self.bucket is None:
-            return True
-        data = self.data
-        return (
-            data is not None and self.param.is_set_to(data) and (not self._address or self._address == data.data_ptr())
-        )
+        if (data := self.data) is None:
+            return self.bucket is None
+        return self.param.is_set_to(data) and (not self._address or self._address == data.data_ptr())
 
     def come_home(self, force: bool = False) -> None:
         """Takes the values of a parameter that is not at home into the bucket, which must be gathered.
@@ -139,6 +136,7 @@ class Slot:
             if bucket.unit is not None:
                 bucket.runtime.coordinator.fence(Phase.WRITE, "load_state_dict()")
             self.master.copy_(piece_of(whole, self.place))
+            bucket.rounded = None
             if bucket.flat is not None:  # or the old weight would pass for a write
                 bucket.flat[bucket.own][self.place.local] = self.master
 
@@ -164,4 +162,4 @@ def reconciled(master: Tensor, weight: Tensor, dtype: torch.dtype | None = None)
 def _on_gradient(key: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
     """The pre-hook of a parameter's AccumulateGrad node. Returning `(None,)` leaves torch nothing to accumulate."""
     slot = SLOTS.get(key)
-    return (None,) if slot is not None and slot.owner.runtime.gradients.arrive(slot, grads[0]) else None
+    return (None,) if slot is not None and slot.owner.runtime.gradients.on_hook(slot, grads) else None

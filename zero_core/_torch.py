@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -19,6 +20,7 @@ make_wrapper = Tensor._make_wrapper_subclass
 no_torch_function = torch._C._disabled_torch_function_impl
 foreach_add_ = torch._foreach_add_
 unguarded = torch._C.DisableTorchFunctionSubclass
+unseen = torch._C.DisableTorchFunction  # by modes too
 NormLayer = nn.modules.batchnorm._NormBase
 
 
@@ -40,6 +42,11 @@ def group_among(parent: Any, ranks: list[int], **options: Any) -> Any:
         return c10d.new_group(ranks, use_local_synchronization=True, **options)
     finally:
         c10d._process_group_name = stock
+
+
+def launched_together(group: Any) -> contextlib.AbstractContextManager:
+    """Collectives of one kind in here become one launch. Its value then has their `wait`."""
+    return torch.distributed._coalescing_manager(group, async_ops=True)
 
 
 _UNPROFILED = contextlib.nullcontext()
@@ -80,6 +87,27 @@ def accumulator(param: Tensor) -> Any:
     return node
 
 
+def references(grads: tuple) -> tuple[int, ...]:
+    """In a node's pre-hook: those from C++ and Python to its gradient, the memory, and the base if it is a view."""
+    grad: Any = grads[0]
+    if type(grads[0]) is not Tensor or not (storage := storage_id(grad)):
+        return ()
+    counts = grad._use_count(), sys.getrefcount(grad), torch._C._storage_Use_Count(storage)
+    return counts if (base := grad._base) is None else (*counts, base._use_count(), sys.getrefcount(base))
+
+
+def references_of_new_gradients() -> list[tuple[int, ...]]:
+    """What `references` gives when nothing else can reach a gradient. It depends on torch's and Python's versions."""
+    found: list[tuple[int, ...]] = []
+    with internal(), torch.enable_grad():
+        param = torch.ones(2, 2, device="cpu", requires_grad=True)
+        node = accumulator(param)
+        node.register_prehook(lambda grads: found.append(references(grads)))
+        for used in (param, param.t()):
+            used.neg().backward(torch.ones_like(param))
+    return found
+
+
 def version(tensor: Tensor) -> int:
     try:
         return tensor._version
@@ -97,7 +125,7 @@ class internal:
     __slots__ = ("functions", "grad", "rare")  # entered for every gradient, so it does as little as it can
 
     def __enter__(self) -> None:
-        self.functions, self.rare = torch._C.DisableTorchFunction(), None
+        self.functions, self.rare = unseen(), None
         self.functions.__enter__()
         if (inference := torch.is_inference_mode_enabled()) or torch._C._len_torch_dispatch_stack():
             self.rare = contextlib.ExitStack()
@@ -128,6 +156,18 @@ def own_storage(flat: Tensor, offset: int, numel: int) -> torch.UntypedStorage:
     return flat.untyped_storage()[offset * size : (offset + numel) * size]
 
 
+def concatenated(tensors: list[Tensor]) -> Tensor:
+    """Tensors of any shapes, end to end. A single one is not copied if its memory is just its own."""
+    with torch._C._AutoDispatchBelowADInplaceOrView():  # its views then cost half as much
+        flat = torch._C._nn.flatten_dense_tensors(tensors)
+    if len(tensors) > 1:
+        return flat
+    storage = flat.untyped_storage()  # that of a CUDA graph's output is not resizable
+    return (
+        flat.resolve_conj().resolve_neg() if storage.resizable() and storage.nbytes() == flat.nbytes else flat.clone()
+    )
+
+
 def raw_stream(device_index: int) -> int:
     """The current stream's `cuda_stream`, far quicker than by `torch.cuda.current_stream()`."""
     return torch._C._cuda_getCurrentRawStream(device_index)
@@ -143,9 +183,12 @@ def holders(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1 + (tensor.is_cpu and storage.is_shared())
 
 
+storage_address = torch._C._storage_address  # type: ignore[attr-defined]
+
+
 def storage_id(tensor: Tensor) -> int:
     try:
-        return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+        return storage_address(tensor)
     except RuntimeError:  # it has none
         return 0
 

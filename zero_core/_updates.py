@@ -1,20 +1,24 @@
 """The two ways to update: the fused Adam kernel, or the optimizer's own code on parameters that are lent to it."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import zero_kernels
+from zero_kernels import AdamSegment, AdamSettings
 
 from ._buckets import Bucket
-from ._layout import length
+from ._layout import length, split_by_size
 from ._optimizer_kinds import Sharding
 from ._optimizer_state import OptimizerState, place_step
 from ._pieces import Piece
 from ._sharded import Sharded
 from ._slots import Slot
+
+_LAUNCH_BYTES = 2**28
 
 
 class Item(NamedTuple):
@@ -36,42 +40,54 @@ def can_fuse(state: OptimizerState) -> bool:
     return is_adam and all(plain(group) for group in optimizer.param_groups)
 
 
-def fused_adam(state: OptimizerState, work: Work) -> Iterator[Bucket]:
-    """Yields each bucket once its update is launched, so that its gather can overlap with the next update."""
-    states, settings = {}, {}
-    for slot, _, _ in (item for items in work.values() for item in items):
-        states[slot] = entry = state.optimizer.state[slot.param]
-        if not entry:
-            entry["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-            for name in ("exp_avg", "exp_avg_sq"):
-                entry[name] = state.wrap(slot, slot.bucket.new_state(slot))  # type: ignore[union-attr]
-        if not (isinstance(entry["step"], Tensor) and entry["step"].is_cpu):
-            entry["step"] = torch.tensor(float(entry["step"]), dtype=torch.float32, device="cpu")
-    counters = [entry["step"] for entry in states.values()]
-    torch._foreach_add_(counters, 1)
-    steps = dict(zip(states, torch.stack(counters).tolist()))
+def together(buckets: Iterable[Bucket]) -> Iterator[list[Bucket]]:
+    """Those that are updated, and then gathered, with one launch.
 
-    def segments_of(bucket: Bucket) -> list[zero_kernels.AdamSegment]:
-        segments = []
-        for slot, group, grad in work[bucket]:
+    A GPU's update is far quicker than any link, so little overlap is lost. On the CPU launches cost nothing.
+    """
+    for device, run in itertools.groupby(buckets, lambda bucket: bucket.device):
+        yield from split_by_size(((bucket, bucket.nbytes) for bucket in run), _LAUNCH_BYTES * (device.type != "cpu"))
+
+
+def fused_adam(state: OptimizerState, work: Work) -> Iterator[list[Bucket]]:
+    """Yields buckets once their update is launched, so that their gather can overlap with the next update."""
+    entries = {bucket: [_adam_state(state, item.slot) for item in items] for bucket, items in work.items()}
+    one, settings = torch.ones((), dtype=torch.float32, device="cpu"), {}
+
+    def segments_of(bucket: Bucket) -> list[AdamSegment]:
+        counters, segments = [entry["step"] for entry in entries[bucket]], []
+        torch._foreach_add_(counters, one, alpha=1)  # a number would be made a tensor for each
+        for (slot, group, grad), entry, step in zip(work[bucket], entries[bucket], map(Tensor.item, counters)):
             assert grad is not None
-            if (key := (id(group), step := steps[slot])) not in settings:
+            if (key := (id(group), step)) not in settings:
                 lr, beta1, beta2 = float(group["lr"]), *map(float, group["betas"])
                 options = group["eps"], group["weight_decay"], group["decoupled_weight_decay"], group["maximize"]
-                settings[key] = zero_kernels.AdamSettings(lr, beta1, beta2, *options, step)
-            moments = states[slot]["exp_avg"].piece.local, states[slot]["exp_avg_sq"].piece.local
+                settings[key] = AdamSettings(lr, beta1, beta2, *options, step)
+            exp_avg, exp_avg_sq = entry["exp_avg"].piece.local, entry["exp_avg_sq"].piece.local
+            values = grad.raw() if grad.local is None else grad.local  # the offloaded update waits for it to land
             segments.append(
-                zero_kernels.AdamSegment(slot.master, slot.weight, grad.raw(), grad.factor, *moments, settings[key])
+                AdamSegment(slot.master, slot.weight, values, grad.factor, exp_avg, exp_avg_sq, settings[key])
             )
         return segments
 
-    for bucket in work:
-        if not bucket.offloaded:
-            zero_kernels.adam_(segments_of(bucket))
-            yield bucket
-    offloaded = [bucket for bucket in reversed(work) if bucket.offloaded]  # as their gradients reach the host
+    for buckets in together(bucket for bucket in work if not bucket.offloaded):
+        zero_kernels.adam_([segment for bucket in buckets for segment in segments_of(bucket)])
+        yield buckets
+    offloaded = [bucket for bucket in work if bucket.offloaded]
     for device in dict.fromkeys(bucket.device for bucket in offloaded):
-        yield from state.runtime.offload(device).update((b, segments_of(b)) for b in offloaded if b.device == device)
+        updates = {bucket: segments_of(bucket) for bucket in offloaded if bucket.device == device}
+        yield from ([bucket] for bucket in state.runtime.offload(device).update(updates))
+
+
+def _adam_state(state: OptimizerState, slot: Slot) -> dict[str, Any]:
+    entry = state.optimizer.state[slot.param]
+    if not entry:
+        entry["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+        for name in ("exp_avg", "exp_avg_sq"):
+            entry[name] = state.wrap(slot, slot.bucket.new_state(slot))  # type: ignore[union-attr]
+    elif not (isinstance(step := entry["step"], Tensor) and step.is_cpu and step.is_floating_point()):
+        entry["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
+    return entry
 
 
 class Loan:
@@ -84,7 +100,10 @@ class Loan:
     def __init__(self, state: OptimizerState, work: Work) -> None:
         self.state, self.work, self.wire = state, work, state.runtime.wire.shards
         self._held: dict[Slot, tuple[type, Tensor | None, bool, dict]] = {}
-        for items in work.values():
+        for bucket, items in work.items():
+            bucket.rounded = None
+            if bucket.offloaded:
+                state.runtime.offload(bucket.device).stock.clear(reopen=False)
             masters = self._spread(items, lambda item: item.slot.master.copy_(item.slot.exact_piece()))
             grads = self._spread([item for item in items if item.grad], lambda item: item.grad.values())  # type: ignore[union-attr]
             for slot, group, _ in items:
@@ -141,27 +160,32 @@ class Loan:
         self._held = {}
         return results
 
-    def collect(self) -> Iterator[Bucket]:
-        """Ends the loan and takes in the new values. Yields each bucket once its shard is current."""
-        results, sharding = self.end(), self.state.sharding
-        for bucket, items in self.work.items():
-            if sharding is Sharding.TENSORWISE:
-                self._collect_from_owners([item.slot for item in items], results)
-            for slot, _, piece in items:
-                value, grad = results.pop(slot)
-                if sharding is Sharding.REPLICATED:
-                    slot.master.copy_(slot.place.flattened(value)[slot.place.mine])
-                    if piece and grad is not None:  # it may have zeroed them
-                        piece.values().copy_(slot.place.flattened(grad)[slot.place.mine])
-                        piece.norm = None
-                elif sharding is Sharding.ELEMENTWISE and not value.is_set_to(slot.master):
-                    slot.master.copy_(value)
-            if replicas := self.state.runtime.wire.replicas:  # an optimizer's own code may be random
-                replicas.broadcast_(bucket.shard if bucket.master is None else bucket.master)
-            for slot, _, _ in items:
-                if slot.weight is not slot.master:
-                    slot.weight.copy_(slot.master)
-            yield bucket
+    def collect(self) -> Iterator[list[Bucket]]:
+        """Ends the loan and takes in the new values. Yields buckets once their shards are current."""
+        results = self.end()
+        for buckets in together(self.work):
+            for bucket in buckets:
+                self._collect(bucket, results)
+            yield buckets
+
+    def _collect(self, bucket: Bucket, results: dict[Slot, tuple[Tensor, Any]]) -> None:
+        items, sharding = self.work[bucket], self.state.sharding
+        if sharding is Sharding.TENSORWISE:
+            self._collect_from_owners([item.slot for item in items], results)
+        for slot, _, piece in items:
+            value, grad = results.pop(slot)
+            if sharding is Sharding.REPLICATED:
+                slot.master.copy_(slot.place.flattened(value)[slot.place.mine])
+                if piece and grad is not None:  # it may have zeroed them
+                    piece.values().copy_(slot.place.flattened(grad)[slot.place.mine])
+                    piece.norm = None
+            elif sharding is Sharding.ELEMENTWISE and not value.is_set_to(slot.master):
+                slot.master.copy_(value)
+        if replicas := self.state.runtime.wire.replicas:  # an optimizer's own code may be random
+            replicas.broadcast_(bucket.shard if bucket.master is None else bucket.master)
+        for slot, _, _ in items:
+            if slot.weight is not slot.master:
+                slot.weight.copy_(slot.master)
 
     def _collect_from_owners(self, slots: list[Slot], results: dict[Slot, tuple[Tensor, Any]]) -> None:
         by_rank, empty = self._by_rank(slots), slots[0].master[:0]

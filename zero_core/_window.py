@@ -30,6 +30,7 @@ class Unit:
     def __init__(self) -> None:
         self.buckets: list[Bucket] = []
         self.pins = 0
+        self.users = 0  # the modules whose hooks gather it: several for a tied weight
         self.bound: dict[Slot, int] = {}  # parameters that view the buffers, with the ids of their storages
         self.successors: dict[tuple[Phase, int], weakref.ref[Unit]] = {}  # what followed its nth use in the last pass
 
@@ -57,9 +58,10 @@ class _SavedWeight(NamedTuple):
 class Window:
     def __init__(self, runtime: "Runtime") -> None:
         self.runtime = runtime
-        self._open: dict[Unit, bool] = {}  # oldest first; False for one that is prefetched and not yet used
+        self._open: dict[Unit, bool] = {}  # oldest first; False for one that waits for its use
         self._lingering: weakref.WeakKeyDictionary[Bucket, None] = weakref.WeakKeyDictionary()
         self._scopes: list[_Scope] = []
+        self._tied: Unit | None = None  # one that stays until the last of its modules has run
         self._visits: Counter[tuple[Unit, Phase]] = Counter()
         self._previous: tuple[Unit, tuple[Phase, int]] | None = None
         self.origins: dict[int, tuple[Slot, torch.dtype]] = {}  # by storage id
@@ -109,6 +111,8 @@ class Window:
                 if not unit.pins and in_backward:  # recomputed, so its backward comes next
                     for slot in unit.bound:
                         slot.param.__class__ = guard_class(slot.cls)
+                elif not unit.pins and self._tied in (None, unit) and self._visits[unit, Phase.FORWARD] < unit.users:
+                    self._tied, self._open[unit] = unit, False
                 elif not unit.pins:
                     self._release(unit)
         return scope
@@ -140,7 +144,7 @@ class Window:
             self.runtime.gradients.expect_end()
         if not self._open.get(unit):
             self._first_use(unit, in_backward)
-        self._open.pop(unit)
+        del self._open[unit]
         self._open[unit] = True
         for bucket in unit.buckets:
             if not bucket.lane.is_current():
@@ -148,7 +152,7 @@ class Window:
 
     def _first_use(self, unit: Unit, in_backward: bool) -> None:
         phase = Phase.BACKWARD if in_backward else Phase.FORWARD if self._scopes else Phase.TOUCH
-        for idle in [other for other in self._open if other is not unit and not other.pins][:-1]:
+        for idle in [other for other in self._open if other not in (unit, self._tied) and not other.pins][:-1]:
             for bucket in list(idle.buckets):
                 bucket.commit()
             if idle in self._open:  # a request served meanwhile may have released it
@@ -191,6 +195,7 @@ class Window:
 
     def _release(self, unit: Unit) -> None:
         del self._open[unit]
+        self._tied = None if unit is self._tied else self._tied
         for key in unit.bound.values():
             self.origins.pop(key, None)
         unit.bound = {}
@@ -280,6 +285,11 @@ class Window:
         return True
 
     def pack(self, tensor: Tensor) -> Any:
+        try:  # this runs for every saved tensor, so the usual case calls no function of ours
+            if type(tensor) is Tensor and _torch.storage_address(tensor) not in self.origins:
+                return tensor.detach(), tensor._version
+        except RuntimeError:
+            pass
         origin = self.origins.get(_torch.storage_id(tensor))
         if origin is not None and tensor.dtype == origin[1]:
             slot, dtype = origin

@@ -6,6 +6,7 @@ the CPU Adam is one pass in C. Where those are missing or switched off, torch's 
 
 import functools
 import importlib.util
+import operator
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ import torch
 from . import _native, _reference
 from ._segments import AdamSegment, AdamSettings
 
-__all__ = ["AdamSegment", "AdamSettings", "absorb_", "adam_", "backend", "describe", "norms"]
+__all__ = ["AdamSegment", "AdamSettings", "absorb_", "adam_", "backend", "describe", "fingerprints", "norms", "round_"]
 
 _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -62,9 +63,28 @@ def adam_(segments: Sequence[AdamSegment]) -> None:
         (_native if backend(master.device) == "native" else _implementation(master)).adam_(batch)
 
 
-def absorb_(master: torch.Tensor, weight: torch.Tensor) -> None:
-    """Takes into `master` the elements where `weight` is not its rounding. Both are 1-D, contiguous and not empty."""
-    _implementation(master).absorb_(master, weight)
+def fingerprints(tensor: torch.Tensor) -> torch.Tensor:
+    """A 64-bit hash of each block of a 1-D tensor of whole 8-byte words.
+
+    A change to one word always shows. One to several is missed with a chance of 2^-64.
+    """
+    return _implementation(tensor).fingerprints(tensor.view(torch.int64))
+
+
+def round_(weight: torch.Tensor, master: torch.Tensor, fingerprint: bool) -> torch.Tensor | None:
+    """Copies `master` to the narrower `weight`. Returns its fingerprints, if they are wanted and cost nothing."""
+    if fingerprint and weight.itemsize == 2 and (implementation := _implementation(master)) is not _reference:
+        return implementation.round_(weight, master)
+    weight.copy_(master)
+    return None
+
+
+def absorb_(master: torch.Tensor, weight: torch.Tensor, known: torch.Tensor | None = None) -> None:
+    """Takes into `master` the elements where `weight` is not its rounding. Both are 1-D, contiguous and not empty.
+
+    With the fingerprints from `round_`, which it keeps current, it reads the master only where they differ.
+    """
+    _implementation(master).absorb_(master, weight, known)
 
 
 def norms(tensors: Sequence[torch.Tensor], factors: Sequence[torch.Tensor | None], order: float = 2.0) -> torch.Tensor:
@@ -72,15 +92,13 @@ def norms(tensors: Sequence[torch.Tensor], factors: Sequence[torch.Tensor | None
 
     A norm is also its tensor's overflow flag: it is not finite if any element is not.
     """
+    kinds = list(map(operator.attrgetter("device", "dtype"), tensors))
+    if kinds.count(kinds[0]) == len(kinds):
+        return (_implementation(tensors[0]) if order == 2 else _reference).norms(tensors, factors, order)
     batches = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        batches[tensor.device, tensor.dtype].append(index)
-    parts, device = [], tensors[0].device
-    for indices in batches.values():
-        implementation = _implementation(tensors[indices[0]]) if order == 2 else _reference
-        parts.append(implementation.norms([tensors[i] for i in indices], [factors[i] for i in indices], order))
-    if len(parts) == 1:
-        return parts[0]
-    values = torch.cat([part.to(device) for part in parts]).unbind()
+    for index, kind in enumerate(kinds):
+        batches[kind].append(index)
+    parts = [norms([tensors[i] for i in indices], [factors[i] for i in indices], order) for indices in batches.values()]
+    values = torch.cat([part.to(tensors[0].device) for part in parts]).unbind()
     by_index = dict(zip((i for indices in batches.values() for i in indices), values))
     return torch.stack([by_index[i] for i in range(len(tensors))])

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ._segments import AdamSegment
+from ._segments import MIXERS, SPREAD, AdamSegment
 
 
 def _scaled(tensor: torch.Tensor, factor: torch.Tensor | None) -> torch.Tensor:
@@ -13,14 +13,25 @@ def _scaled(tensor: torch.Tensor, factor: torch.Tensor | None) -> torch.Tensor:
     return wide if factor is None else wide * factor
 
 
-def absorb_(master: torch.Tensor, weight: torch.Tensor) -> None:
+def fingerprints(words: torch.Tensor) -> torch.Tensor:
+    sums = []
+    for block in words.split(2**20):
+        mixed = block + torch.arange(1, len(block) + 1, device=block.device) * SPREAD
+        for factor in MIXERS:
+            mixed = (mixed ^ (mixed >> 32 & 0xFFFFFFFF)) * factor
+        sums.append((mixed ^ (mixed >> 32 & 0xFFFFFFFF)).sum())
+    return torch.stack(sums)
+
+
+def absorb_(master: torch.Tensor, weight: torch.Tensor, known: torch.Tensor | None = None) -> None:
     torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
 
 
 def adam_(segments: Sequence[AdamSegment]) -> None:
     copies = [s for s in segments if s.weight is not s.master]
     for s in copies:
-        absorb_(s.master, s.weight)
+        if not s.blank:
+            absorb_(s.master, s.weight)
     batches = defaultdict(list)
     for segment in segments:
         batches[segment.settings].append(segment)

@@ -5,7 +5,7 @@ its row by binary search on the first word. Tables go up from pinned memory, so 
 """
 
 import logging
-import struct
+from array import array
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -13,11 +13,12 @@ import torch
 import triton
 import triton.language as tl
 
-from ._segments import AdamSegment, adam_table
+from ._segments import MIXERS, SPREAD, AdamSegment, adam_table, address_table
 
 _ADAM_BLOCK = 4096
 _NORM_BLOCK, _NORM_REPEATS = 4096, 8
-_NORM_WORDS = struct.Struct("4q")
+_WORDS = 1024  # in the block of a fingerprint
+_SPREAD, _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, (SPREAD, *MIXERS))
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -64,12 +65,13 @@ def _adam_block(  # type: ignore[no-untyped-def]
     grad = tl.load(_pointer(row + 4, start, GRAD, ALIGNED) + offsets, mask=mask).to(tl.float32)
     avg = tl.load(avg_at, mask=mask)
     square = tl.load(square_at, mask=mask)
+    values = (row + 8).to(tl.pointer_type(tl.float32))  # in the order of adam_table()
     if COPY:
         weight_at = _pointer(row + 3, start, WEIGHT, ALIGNED) + offsets
         weight = tl.load(weight_at, mask=mask).to(tl.float32)
-        master = tl.where(master.to(WEIGHT).to(tl.float32) == weight, master, weight)
+        if tl.load(values + 9) == 0:
+            master = tl.where(master.to(WEIGHT).to(tl.float32) == weight, master, weight)
 
-    values = (row + 8).to(tl.pointer_type(tl.float32))  # in the order of adam_table()
     grad = grad * (_factor(row + 7) * tl.load(values)) + tl.load(values + 1) * master
     avg = _flushed(avg + tl.load(values + 2) * (grad - avg))
     square = _flushed(tl.load(values + 3) * square + tl.load(values + 4) * grad * grad)
@@ -140,8 +142,43 @@ def _roots(table, partial, out, BLOCK: tl.constexpr):  # type: ignore[no-untyped
 
 
 @triton.jit
-def _absorb(master, weight, numel, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
-    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+def _hash(words, inside, WORDS: tl.constexpr):  # type: ignore[no-untyped-def]
+    mixed = words.to(tl.uint64, bitcast=True) + (tl.arange(0, WORDS) + 1).to(tl.uint64) * _SPREAD
+    mixed = (mixed ^ (mixed >> 32)) * _FIRST_MIXER
+    mixed = (mixed ^ (mixed >> 32)) * _SECOND_MIXER
+    return tl.sum(tl.where(inside, (mixed ^ (mixed >> 32)).to(tl.int64, bitcast=True), 0))
+
+
+@triton.jit
+def _hash_of_block(words, count, WORDS: tl.constexpr):  # type: ignore[no-untyped-def]
+    offsets = tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS)
+    return _hash(tl.load(words + offsets, mask=offsets < count), offsets < count, WORDS)
+
+
+@triton.jit
+def _fingerprints(words, out, count, WORDS: tl.constexpr):  # type: ignore[no-untyped-def]
+    tl.store(out + tl.program_id(0), _hash_of_block(words, count, WORDS))
+
+
+@triton.jit
+def _round(weight, master, out, numel, WORDS: tl.constexpr):  # type: ignore[no-untyped-def]
+    rows = tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS)
+    offsets = rows[:, None] * 4 + tl.arange(0, 4)[None, :]
+    narrow = tl.load(master + offsets, mask=offsets < numel).to(weight.dtype.element_ty)
+    tl.store(weight + offsets, narrow, mask=offsets < numel)
+    quarters = narrow.to(tl.uint16, bitcast=True).to(tl.uint64) << (16 * tl.arange(0, 4)[None, :]).to(tl.uint64)
+    tl.store(out + tl.program_id(0), _hash(tl.sum(quarters, axis=1), rows * 4 < numel, WORDS))
+
+
+@triton.jit
+def _absorb(master, weight, known, numel, WORDS: tl.constexpr):  # type: ignore[no-untyped-def]
+    if known is not None:
+        found = _hash_of_block(weight.to(tl.pointer_type(tl.int64)), numel // 4, WORDS)
+        if found == tl.load(known + tl.program_id(0)):
+            return
+        tl.debug_barrier()  # every thread has read it
+        tl.store(known + tl.program_id(0), found)
+    offsets = tl.program_id(0).to(tl.int64) * (4 * WORDS) + tl.arange(0, 4 * WORDS)
     inside = offsets < numel
     narrow = tl.load(weight + offsets, mask=inside)
     rounded = tl.load(master + offsets, mask=inside).to(narrow.dtype)
@@ -149,18 +186,33 @@ def _absorb(master, weight, numel, BLOCK: tl.constexpr):  # type: ignore[no-unty
     tl.store(master + offsets, narrow.to(tl.float32), mask=inside & written)
 
 
-def _upload(rows: bytearray, device: torch.device) -> torch.Tensor:
+def _upload(rows: array, device: torch.device) -> torch.Tensor:
     table = torch.frombuffer(rows, dtype=torch.int64)
     return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table
 
 
 def _current(device: torch.device) -> AbstractContextManager:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else nullcontext()
 
 
-def absorb_(master: torch.Tensor, weight: torch.Tensor) -> None:
+def fingerprints(words: torch.Tensor) -> torch.Tensor:
+    out = words.new_empty(blocks := -(-words.numel() // _WORDS))
+    with _current(words.device):
+        _fingerprints[(blocks,)](words, out, words.numel(), _WORDS)
+    return out
+
+
+def round_(weight: torch.Tensor, master: torch.Tensor) -> torch.Tensor:
+    out = master.new_empty(blocks := -(-master.numel() // (4 * _WORDS)), dtype=torch.int64)
     with _current(master.device):
-        _absorb[(-(-master.numel() // _ADAM_BLOCK),)](master, weight, master.numel(), _ADAM_BLOCK, num_warps=8)
+        _round[(blocks,)](weight, master, out, master.numel(), _WORDS, num_warps=8)
+    return out
+
+
+def absorb_(master: torch.Tensor, weight: torch.Tensor, known: torch.Tensor | None = None) -> None:
+    with _current(master.device):
+        _absorb[(-(-master.numel() // (4 * _WORDS)),)](master, weight, known, master.numel(), _WORDS)
 
 
 def adam_(segments: Sequence[AdamSegment]) -> None:
@@ -172,22 +224,15 @@ def adam_(segments: Sequence[AdamSegment]) -> None:
 
 
 def norms(tensors: Sequence[torch.Tensor], factors: Sequence[torch.Tensor | None], order: float = 2.0) -> torch.Tensor:
-    rows, blocks, bits = bytearray(), 0, 0
-    for tensor, factor in zip(tensors, factors):
-        numel, address = tensor.numel(), tensor.data_ptr()
-        rows += _NORM_WORDS.pack(blocks, numel, address, 0 if factor is None else factor.data_ptr())
-        bits |= address
-        blocks += -(-numel // (_NORM_BLOCK * _NORM_REPEATS))
-    rows += _NORM_WORDS.pack(blocks, 0, 0, 0)  # where the last row ends
+    rows, blocks, aligned = address_table([tensors], factors, _NORM_BLOCK * _NORM_REPEATS)
+    rows.append(blocks)  # where the last row ends
     device, kind = tensors[0].device, _TYPES[tensors[0].dtype]
-    out = torch.zeros(len(tensors), dtype=torch.float32, device=device)
+    out = (torch.empty if blocks else torch.zeros)(len(tensors), dtype=torch.float32, device=device)
     if blocks:
         with _current(device):
-            table, partial = _upload(rows, device), out.new_empty(blocks)
-            _squares[(blocks,)](
-                table, len(tensors), partial, kind, bits % 16 == 0, _NORM_BLOCK, _NORM_REPEATS, num_warps=8
-            )
-            _roots[(len(tensors),)](table, partial, out, 1024)
+            uploaded, partial = _upload(rows, device), out.new_empty(blocks)
+            _squares[(blocks,)](uploaded, len(tensors), partial, kind, aligned, _NORM_BLOCK, _NORM_REPEATS, num_warps=8)
+            _roots[(len(tensors),)](uploaded, partial, out, 1024)
     return out
 
 

@@ -14,9 +14,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define LINE 16    /* floats in a cache line */
 #define STRIDE 64  /* elements between rounds of prefetching */
-#ifndef AHEAD
 #define AHEAD 512  /* elements; the hardware's own prefetcher stops at each page's end */
-#endif
 
 enum { FP32, BF16, FP16, MASTER }; /* MASTER: the weight is the master itself */
 
@@ -27,7 +25,7 @@ typedef struct { /* as _segments.adam_table packs it */
     const void *grad;
     float *avg, *square;
     const float *factor;
-    float sign, l2, gain1, beta2, gain2, correction2, eps, decay, step_size, unused;
+    float sign, l2, gain1, beta2, gain2, correction2, eps, decay, step_size, blank;
 } Row;
 
 /* Conversions without branches, so that they vectorise. All round to nearest, ties to even. */
@@ -58,11 +56,11 @@ INLINE float load(const void *at, int64_t i, int type) {
 /* The moment of an idle element decays until it is subnormal and stays so, which costs some CPUs 100 cycles a use. */
 INLINE float flushed(float x) { return fabsf(x) < FLT_MIN ? 0.0f : x; }
 
-INLINE void update(const Row row, float scale, int64_t start, int64_t stop, int grad_type, int weight_type) {
+INLINE void update(const Row row, float scale, int64_t start, int64_t stop, int grad_type, int weight_type, int blank) {
 #pragma omp simd
     for (int64_t i = start; i < stop; i++) {
         float master = row.master[i];
-        if (weight_type != MASTER) { /* a weight that is not the rounded master was written to */
+        if (weight_type != MASTER && !blank) { /* a weight that is not the rounded master was written to */
             float weight = load(row.weight, i, weight_type);
             float rounded = weight_type == FP32 ? master : widen(narrow(master, weight_type), weight_type);
             master = rounded == weight ? master : weight;
@@ -79,22 +77,23 @@ INLINE void update(const Row row, float scale, int64_t start, int64_t stop, int 
 
 INLINE void prefetch(const void *array, int64_t i, int type) {
     int size = type == FP32 ? 4 : 2;
-    for (int byte = 0; AHEAD && byte < STRIDE * size; byte += 4 * LINE)
+    for (int byte = 0; byte < STRIDE * size; byte += 4 * LINE)
         __builtin_prefetch((const void *)((uintptr_t)array + (i + AHEAD) * size + byte), 0, 2);
 }
 
-INLINE void sweep(const Row row, int64_t i, int64_t stop, int grad_type, int weight_type) {
+INLINE void sweep(const Row row, int64_t i, int64_t stop, int grad_type, int weight_type, int blank) {
     float scale = (row.factor ? *row.factor : 1.0f) * row.sign;
     for (; i + STRIDE <= stop; i += STRIDE) {
         prefetch(row.master, i, FP32), prefetch(row.avg, i, FP32), prefetch(row.square, i, FP32);
         prefetch(row.grad, i, grad_type);
         if (weight_type != MASTER) prefetch(row.weight, i, weight_type);
-        update(row, scale, i, i + STRIDE, grad_type, weight_type);
+        update(row, scale, i, i + STRIDE, grad_type, weight_type, blank);
     }
-    update(row, scale, i, stop, grad_type, weight_type);
+    update(row, scale, i, stop, grad_type, weight_type, blank);
 }
 
-#define CASE(GRAD, WEIGHT) case GRAD * 4 + WEIGHT: sweep(*row, start, stop, GRAD, WEIGHT); break;
+#define CASE(GRAD, WEIGHT) case GRAD * 4 + WEIGHT: \
+    row->blank ? sweep(*row, start, stop, GRAD, WEIGHT, 1) : sweep(*row, start, stop, GRAD, WEIGHT, 0); break;
 #define CASES(GRAD) CASE(GRAD, FP32) CASE(GRAD, BF16) CASE(GRAD, FP16) CASE(GRAD, MASTER)
 #define VARIANT(NAME) static void NAME(const Row *row, int64_t start, int64_t stop, int types) { \
     switch (types) { CASES(FP32) CASES(BF16) CASES(FP16) } }
