@@ -1,9 +1,15 @@
-"""The CPU kernel beside torch's fused AdamW and DeepSpeed's CPU Adam, and the bandwidth of a plain pass over memory."""
+"""The CPU kernel beside torch's fused AdamW and DeepSpeed's CPU Adam, as shares of the memory's bandwidth."""
 
 import argparse
+import ctypes
 import importlib.util
+import itertools
 import statistics
+import subprocess
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
@@ -21,6 +27,25 @@ def rate(action, size, repeats=7):
     return [pick([size / seconds / 1e9 for seconds in times[2:]]) for pick in (statistics.median, min, max)]
 
 
+def bandwidth(tensors, threads):
+    """GB/s of the fastest of several passes that only add 1 in place, and which one that was."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("bandwidth.c"), f"{folder}/bandwidth.so"
+        subprocess.run(["cc", "-O3", "-march=native", "-shared", "-fPIC", source, "-o", library], check=True)
+        add_one = ctypes.CDLL(library).add_one
+    add_one.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_int]
+    addresses, size = (ctypes.c_void_p * len(tensors))(*(tensor.data_ptr() for tensor in tensors)), len(tensors[0])
+    starts, found = range(0, size, block := 2**20), {}
+    with ThreadPoolExecutor(threads) as pool:
+        for count, ahead in itertools.product((1, 2, 4), (0, 512, 2048)):
+
+            def sweep(count=count, ahead=ahead):
+                return list(pool.map(lambda start: add_one(addresses, count, start, start + block, ahead), starts))
+
+            found[f"{count} arrays at once, prefetching {ahead} elements ahead"] = 8 * count * rate(sweep, size, 3)[0]
+    return max(zip(found.values(), found))
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=2**28, help="elements; far more than the caches hold")
@@ -32,11 +57,7 @@ def main(arguments=None):
     def ours(weight, grad):
         return lambda: zero_kernels.adam_([zero_kernels.AdamSegment(master, weight, grad, None, *moments, settings)])
 
-    def plain_pass():  # each element is read and written once, with next to no arithmetic
-        return lambda: torch._foreach_neg_([master, moments[0]]), 16
-
     rows = {  # what to run, and the bytes that it reads and writes for an element
-        "a plain pass: negating in place": plain_pass,
         "plain-zero, fp32": lambda: (ours(master, grad), 28),
         "plain-zero, bf16 gradient in, bf16 weight in and out": lambda: (ours(master.bfloat16(), grad.bfloat16()), 30),
         "torch's fused AdamW, fp32": lambda: (torch.optim.AdamW([param], 1e-5, fused=True).step, 28),
@@ -45,16 +66,16 @@ def main(arguments=None):
         from deepspeed.ops.adam import DeepSpeedCPUAdam
 
         rows["DeepSpeed's CPU Adam, fp32"] = lambda: (DeepSpeedCPUAdam([param], 1e-5, weight_decay=0.01).step, 28)
-    print(f"{zero_kernels.describe(torch.device('cpu'))}, {_host.threads()} threads\n")
-    print("| | G parameters/s | range | GB/s | share of the plain pass |\n" + "|---" * 5 + "|")
-    bandwidth = None
+    print(f"{zero_kernels.describe(torch.device('cpu'))}, {_host.threads()} threads")
+    ceiling, best = bandwidth([master, grad, *moments], _host.threads())
+    print(f"The memory's bandwidth: {ceiling:.0f} GB/s, with {best}\n")
+    print("| | G parameters/s | range | GB/s | share of the bandwidth |\n" + "|---" * 5 + "|")
     with _host.all_threads():
         for name, make in rows.items():
             action, traffic = make()
             median, least, most = rate(action, size)
-            bandwidth = bandwidth or median * traffic
             cells = f"{median:.2f} | {least:.2f} to {most:.2f} | {median * traffic:.0f}"
-            print(f"| {name} | {cells} | {median * traffic / bandwidth:.0%} |", flush=True)
+            print(f"| {name} | {cells} | {median * traffic / ceiling:.0%} |", flush=True)
 
 
 if __name__ == "__main__":

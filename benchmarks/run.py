@@ -9,6 +9,7 @@ import argparse
 import importlib.util
 import json
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -19,7 +20,7 @@ import engines
 
 class Suite(NamedTuple):
     title: str
-    engines: str
+    engines: str  # in turn; those that are close come several times, since a host's speed drifts
     flags: str
     ranks: int = 1
     device: str = "cuda"
@@ -28,9 +29,11 @@ class Suite(NamedTuple):
 FEW, SLOW = "--warmup 3 --steps 7", "--warmup 2 --steps 5"
 SUITES = {
     "full": Suite(
-        "1.24B, full fine-tuning", "floor torch fsdp2-kept fsdp2 zero2 zero3 ds2 ds3", f"--tokens 8192,1024 {FEW}"
+        "1.24B, full fine-tuning",
+        "floor zero2 fsdp2-kept zero3 fsdp2 " * 2 + "torch ds2 ds3",
+        f"--tokens 8192,1024 {FEW}",
     ),
-    "lora": Suite("1.24B, LoRA", "floor torch fsdp2 zero2 zero3 ds2 ds3", f"--lora --tokens 1024 {FEW}"),
+    "lora": Suite("1.24B, LoRA", "floor torch zero2 fsdp2 zero3 " * 3 + "ds2 ds3", f"--lora --tokens 1024 {FEW}"),
     "offload": Suite(
         "1.24B, offload",
         "zero2-offload zero3-offload fsdp2-offload ds2-offload ds3-reflow",
@@ -47,12 +50,16 @@ SUITES = {
     "one-of-8": Suite("7B, one rank of 8", "fsdp2 zero3", f"--model 7b --simulate-ranks 8 --tokens 1024 {SLOW}"),
     "nccl": Suite(
         "36M, two NCCL ranks",
-        "ddp fsdp2-kept fsdp2 zero2 zero3 ds2 ds3",
+        "zero2 fsdp2-kept zero3 fsdp2 " * 2 + "ddp ds2 ds3",
         f"--model 36m --tokens 8192 {FEW} --trace {{out}}",
         2,
     ),
     "gloo": Suite(
-        "36M, two CPU ranks", "ddp fsdp2-kept fsdp2 zero2 zero3 ds2 ds3", "--model 36m --tokens 32", 2, "cpu"
+        "36M, two CPU ranks",
+        "ddp zero2 fsdp2-kept zero3 fsdp2 ds2 ds3 " * 3,
+        f"--model 36m --tokens 32 {FEW}",
+        2,
+        "cpu",
     ),
 }
 
@@ -71,10 +78,16 @@ def panels(rows):
     found = {}
     for name, suite in SUITES.items():
         for row in (row for row in rows if row["suite"] == name):
-            found.setdefault(f"{suite.title}, {row['tokens']:,} tokens a rank", []).append(row)
-    return {
-        title: sorted(rows, key=lambda row: list(engines.NAMES).index(row["engine"])) for title, rows in found.items()
-    }
+            title = f"{suite.title}, {row['tokens']:,} tokens a rank"
+            found.setdefault(title, {}).setdefault(row["engine"], []).append(row)
+    return {title: [pooled(turns[e]) for e in engines.NAMES if e in turns] for title, turns in found.items()}
+
+
+def pooled(turns):
+    """One engine's row over all its turns."""
+    times = [ms for row in turns for ms in row["times"]]
+    largest = max(turns, key=lambda row: row.get("peak GiB", 0))
+    return largest | {"ms": statistics.median(times), "min": min(times), "max": max(times)}
 
 
 def table(rows):

@@ -103,9 +103,10 @@ def measure(options, engine):
             times.append(round(1000 * (time.perf_counter() - start), 1))
         times = times[options.warmup :]
         row = {"suite": options.suite, "engine": engine, "tokens": tokens, "ms": round(statistics.median(times), 1)}
-        row |= {"min": min(times), "max": max(times), "loss": round(loss.item(), 3), "parameters": size}
+        row |= {"min": min(times), "max": max(times), "times": times, "loss": round(loss.item(), 3), "parameters": size}
         if ON_GPU:
             row["peak GiB"] = round((torch.cuda.max_memory_allocated() - base) / 2**30, 2)
+            row["reserved GiB"] = round((torch.cuda.max_memory_reserved() - base) / 2**30, 2)
         if "held bytes" in notes:
             row["state GiB"] = round((notes["held bytes"] - base) / 2**30, 2)
         row |= {name: round(value, 2) for name, value in notes.items() if name.startswith("planned")}

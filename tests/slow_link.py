@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import itertools
 import random
+import threading
 from collections import deque
 from unittest import mock
 
@@ -18,14 +19,19 @@ from zero_core._streams import Link, Mark
 
 class Streams:
     def __init__(self):
-        self.current, self.queues, self.random = None, {}, random.Random(0)
+        self.queues, self.random, self.lock, self.local = {}, random.Random(0), threading.RLock(), threading.local()
+
+    @property
+    def current(self):
+        return getattr(self.local, "link", None)
 
     def queue(self, link):
         return self.queues.setdefault(link, deque())
 
     def flush(self, link, mark=None):
-        while self.queue(link) and not (mark and mark.passed):
-            self.queue(link).popleft()()
+        with self.lock:
+            while self.queue(link) and not (mark and mark.passed):
+                self.queue(link).popleft()()
 
     def mark(self, mark, device):
         mark.link, mark.passed = self.current, self.current is None
@@ -47,7 +53,7 @@ class Streams:
     def copy(self, link, target, source):
         """By address, because a real copy does not keep its tensors from being handed out again."""
         assert link is self.current and target.dtype == source.dtype and target.shape == source.shape
-        if target.data_ptr() in self.reusable:
+        if self.block_of(target) is not None:
             address, size = target.data_ptr(), target.nbytes
             self.queue(link).append(lambda: ctypes.memmove(address, source.data_ptr(), size))
         elif (block := self.block_of(source)) is not None:
@@ -78,12 +84,12 @@ def slow_link(batch=100):
     @contextlib.contextmanager
     def on_link(link, *marks):
         assert streams.current is None
-        streams.current = link
+        streams.local.link = link
         try:
             with after(link, *marks):
                 yield
         finally:
-            streams.current = None
+            streams.local.link = None
 
     def fetch(link, source):  # a kernel follows, which here runs at once
         streams.flush(link)

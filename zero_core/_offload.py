@@ -10,6 +10,7 @@ gradients reached it first. The two kernels agree bit for bit, so where they mee
 import itertools
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -107,7 +108,8 @@ class Offload:
                 piece.local = piece.factor = None
                 piece.local = bucket.gradient_memory[slot].take(len(part), part.dtype, self.device)
                 piece.local_norm = norm, measured
-                lane.copy(piece.local, part)
+                for span in _spans(part):  # reading the clip factor has to wait for the copy that is under way
+                    lane.copy(piece.local[span], part[span])
                 for span in _spans(part) if stays else ():
                     self.stock.keep_gradient(bucket, piece.local, span, part[span], measured)
         bucket.landed = lane.last
@@ -120,22 +122,21 @@ class Offload:
         for bucket in updates:
             bucket.rounded = None
         batches = deque(batch for job in jobs for batch in _batches(job, updates[job.bucket]))
-        start, lanes, claimed = Mark(self.device), self.lanes if self.device_helps else [], deque[_Claimed]()
+        start, lanes = Mark(self.device), self.lanes if self.device_helps else []
         on_device = {segment.factor for segments in updates.values() for segment in segments}
         factors = {factor: factor.cpu() for factor in on_device if factor is not None}
+        # A thread of its own keeps the CPU kernel going while this one feeds the device.
+        cpu = ThreadPoolExecutor(1, "plain_zero_update", torch.set_num_threads, (torch.get_num_threads(),))
+        claimed: deque[tuple[Future, _Claimed]] = deque()
         try:
             for job in [jobs[~(turn // 2) if turn % 2 else turn // 2] for turn in range(len(jobs))]:
                 while job.left:
-                    for lane in lanes:
-                        if batches and lane.last.reached():
-                            if not self._run_on_device(lane, batches[0], start):
-                                lanes = []
-                                break
-                            batches.popleft()
+                    lanes = lanes if self._feed(lanes, batches, start) else []
                     while batches and len(claimed) < _AHEAD:
-                        claimed.append(self._claim(batches.pop(), start, factors))
+                        claim = self._claim(batches.pop(), start, factors)
+                        claimed.append((cpu.submit(self._run_on_cpu, claim), claim))
                     if claimed:
-                        self._run_on_cpu(claimed.popleft())
+                        self._send_weights(*claimed.popleft())
                 for mark in job.marks:
                     mark.wait()
                 bucket = job.bucket
@@ -143,11 +144,21 @@ class Offload:
                     bucket.rounded = zero_kernels.fingerprints(bucket.shard)
                 yield bucket
         finally:  # between steps anyone may read the state
+            cpu.shutdown()
             for link in (*self.lanes, self.stock.link):
                 link.last.synchronize()
             self.stock.clear(reopen=False)
             for job in jobs:
                 self.stock.note_update(job.bucket, job.on_device)
+
+    def _feed(self, lanes: list[Link], batches: deque[_Batch], start: Mark) -> bool:
+        """Gives each idle lane a batch. False if the device has no room."""
+        for lane in lanes:
+            if batches and lane.last.reached():
+                if not self._run_on_device(lane, batches[0], start):
+                    return False
+                batches.popleft()
+        return True
 
     def _run_on_device(self, lane: Link, batch: _Batch, start: Mark) -> bool:
         """False, with nothing changed, if the device has no room."""
@@ -198,6 +209,9 @@ class Offload:
     def _run_on_cpu(self, claimed: _Claimed) -> None:
         claimed.ready.synchronize()
         zero_kernels.adam_(claimed.segments)
+
+    def _send_weights(self, updated: Future, claimed: _Claimed) -> None:
+        updated.result()
         with self.inward.after():
             for weight, segment in zip(claimed.weights, claimed.segments):
                 self.inward.copy(weight, segment.weight)
