@@ -4,6 +4,7 @@ import copy
 import time
 import warnings
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -48,6 +49,9 @@ def gradients_in_memory_that_is_used_again(run):
     """Each gradient is overwritten soon after its hook has seen it."""
     workspace = torch.empty(WIDTH, device=DEVICE)
     forms = [lambda: workspace, workspace.detach, lambda: workspace.view(WIDTH), lambda: workspace.data]
+    if DEVICE == "cpu":  # each is a new tensor over a new storage
+        forms += [lambda: torch.from_numpy(numpy.asarray(workspace))]
+    forms += [lambda: torch.from_dlpack(workspace)]
 
     class Shift(torch.autograd.Function):
         @staticmethod
@@ -73,6 +77,16 @@ def gradients_in_memory_that_is_used_again(run):
         optimizer.step()
         run.record()
         optimizer.zero_grad(set_to_none=False)  # or plain torch would keep the views themselves
+
+
+def backward_in_inference_mode(run):
+    model, optimizer = run.start(nn.Linear(WIDTH, 64, bias=False))  # a bucket without padding
+    loss = run.loss(model)
+    with torch.inference_mode():
+        loss.backward(retain_graph=True)
+        loss.backward()
+    run.average()
+    run.step(optimizer)
 
 
 def retained_graph(run):
@@ -162,6 +176,20 @@ def uneven_backwards(run):
             run.loss(model).backward()
         run.average()
         clip_grad_norm_(model.parameters(), 0.3)
+        run.step(optimizer)
+
+
+def norms_before_and_after_an_extra_backward(run):
+    model, optimizer = run.start()
+    params = list(model.parameters())
+    for edit in (lambda: None, lambda: params[-1].grad.mul_(2)):  # the norms known by then are all, or all but one
+        run.backward(run.loss(model))
+        run.note([param.grad.norm() for param in params])
+        edit()
+        if run.rank == 0:
+            run.loss(model).backward()
+        run.average()
+        run.note(clip_grad_norm_(params, 0.3))
         run.step(optimizer)
 
 
@@ -704,7 +732,7 @@ def gradients_from_autograd_grad(run):
 
 def local_gradients_added_or_copied_in(run):
     model, optimizer = run.start()
-    for write in (torch.Tensor.add_, torch.Tensor.copy_):
+    for write in (torch.Tensor.add_, torch.Tensor.copy_, lambda target, grad: target.copy_(grad.cpu())):
         run.backward(run.loss(model))
         clip_grad_norm_(model.parameters(), 0.1)
         params = list(model.head.parameters())

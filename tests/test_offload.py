@@ -170,6 +170,12 @@ def test_a_device_without_room_leaves_the_update_to_the_cpu():
         compare(program, 2, offload_optimizer=True)
 
 
+@pytest.mark.ranks(1)
+def test_a_thread_may_train_on_after_the_main_thread_has_returned():
+    with slow_link(), mock.patch("concurrent.futures.thread._shutdown", True):  # executors then refuse work
+        compare(loops.closure_with_clipping, 2, offload_optimizer=True)
+
+
 @pytest.mark.ranks(2)
 def test_frozen_weights_are_copied_back_only_when_written():
     model = get_peft_model(Tower(), LoraConfig(r=2, target_modules=["up"])).to(DEVICE)
@@ -305,7 +311,8 @@ def test_ranks_share_the_cores_during_a_step():
     run, seen = Run(settings_for(2, offload_optimizer=True)), set()
     model, optimizer = run.start()
     spy = mock.patch.object(zero_kernels, "adam_", side_effect=lambda _: seen.add(torch.get_num_threads()))
-    with spy, mock.patch.object(_host, "_cores", return_value=(12, 12)):
+    only_cpu = mock.patch.object(_offload.Offload, "_run_on_device", return_value=False)
+    with spy, only_cpu, mock.patch.object(_host, "_cores", return_value=(12, 12)):
         run.train(model, optimizer, 1)
         with mock.patch.dict(os.environ, PLAIN_ZERO_THREADS="3"):
             run.train(model, optimizer, 1)

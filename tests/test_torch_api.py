@@ -56,6 +56,22 @@ def test_references_tell_a_new_gradient_from_one_that_is_shared():
     assert found == [True, False, False, False, False]
 
 
+def test_references_refuse_a_gradient_that_is_not_the_size_of_its_memory():
+    param, found = nn.Parameter(torch.ones(3, 3)), []
+    node = _torch.accumulator(param)
+    node.register_prehook(lambda grads: found.append(_torch.references(grads)) or (None,))
+    torch.cat([param, torch.ones(99, 3)]).square().sum().backward()  # a slice would keep the rest alive
+    param.sum().exp().backward()  # an expanded number cannot be added to
+    assert found == [(), ()]
+
+
+def test_internal_work_is_not_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        with _torch.internal():
+            assert _torch.concatenated([torch.ones(1).half()] * 2).dtype == torch.float16
+        assert torch.is_autocast_enabled("cpu")
+
+
 def test_concatenating_one_tensor_copies_it_unless_it_has_its_memory_to_itself():
     whole = torch.arange(6.0).view(2, 3)
     assert _torch.concatenated([whole.t(), whole[1]]).tolist() == [0, 3, 1, 4, 2, 5, 3, 4, 5]

@@ -78,6 +78,7 @@ class Gradients:
         self._owed = False  # some rank has unsent gradients
         self._finishing = False
         self._edited: set[int] = set()  # ids of pieces, since this rank last waited for the others
+        self._normed: set[int] = set()  # likewise
         self.latecomers = 0  # gradients that appeared while this rank only served other ranks' backwards
         self.short_norm = False  # some did so during its last norm, whose list of gradients was made without them
         self._lanes: dict[torch.device, Lane] = {}
@@ -209,7 +210,10 @@ class Gradients:
         return grad
 
     def _hold(self, slot: Slot, piece: Piece, grad: Tensor) -> None:
-        piece.unsent = grad.to(piece.dtype, copy=True) if piece.unsent is None else piece.unsent.add_(grad)
+        if piece.unsent is None:
+            piece.unsent = grad.to(piece.device, piece.dtype, copy=True)
+        else:
+            piece.unsent.add_(grad.to(piece.device))
         self._unsent[slot] = self._arrived[slot] = piece
 
     def _open(self, first: Slot) -> _Staging:
@@ -231,17 +235,17 @@ class Gradients:
         return staging
 
     def _stage(self, slot: Slot, piece: Piece, grad: Tensor | None) -> None:
-        """Stages a copy of `grad` plus what is unsent."""
+        """Stages the sum of `grad`, which others may hold, and what is staged or unsent, which is ours."""
         bucket = slot.bucket
         assert bucket is not None
         staging = self._staged.get(bucket) or self._open(slot)
         staged_for, earlier = staging.wholes.get(slot, (None, None))
         first, *rest = (
-            part for part in (earlier if staged_for is piece else None, grad, piece.unsent) if part is not None
+            part for part in (piece.unsent, earlier if staged_for is piece else None, grad) if part is not None
         )
         is_sum = bool(rest) or first is piece.unsent
         staging.wide |= is_sum and _wire_dtype(bucket, wide=False) != piece.dtype
-        whole = first.to(piece.dtype if is_sum else first.dtype, copy=True)
+        whole = first.to(piece.dtype if is_sum else first.dtype, copy=first is grad)
         for part in rest:
             whole.add_(part)
         piece.unsent = None
@@ -373,7 +377,8 @@ class Gradients:
         self._owed, others = any(unsent for _, unsent in reports), 0
         for theirs, _ in reports:
             others |= theirs & ~mask
-        self._arrived, self._edited, self._lanes, self.short_norm = {}, set(), {}, False
+        self._arrived, self._lanes = {}, {}
+        self._level()
         while others:
             others ^= 1 << (key := others.bit_length() - 1)
             slot = self.runtime.coordinator.find(key)
@@ -384,26 +389,44 @@ class Gradients:
                 self.runtime.ledger.enter(piece, key, self._serial)
         self._unclaimed = {}
 
-    def measure(self, piece: Piece, order: float) -> bool:
-        """Sets `piece.norm`, if it is a parameter's gradient. One collective serves all of that model's gradients."""
-        slot = SLOTS.get(piece.grad_of or 0)
-        if slot is None or live(slot) is not piece:
-            return False
-        self.runtime.coordinator.call(Phase.NORM, self, "_measure", slot.owner.id, order)
+    def _level(self) -> None:
+        """All ranks are at this point, so a new sweep over the gradients begins."""
+        self._edited, self._normed, self.short_norm = set(), set(), False
+
+    def measure(self, pieces: list[Piece], order: float) -> bool:
+        """Sets each `norm`, unless a piece is no parameter's gradient. One collective serves a whole model.
+
+        A wait may bring another rank's extra backward, which voids the norms known before. So each sweep waits once.
+        """
+        keys = set(map(id, pieces))
+        if (not self._normed or keys & self._normed) and not _unmeasured(pieces, order):
+            self.runtime.coordinator.fence(Phase.NORM, "taking the gradient norm")
+            self._normed = set()
+        while missing := _unmeasured(pieces, order):
+            slot = SLOTS.get(missing[0].grad_of or 0)
+            if slot is None or live(slot) is not missing[0]:
+                return False
+            self.runtime.coordinator.call(Phase.NORM, self, "_measure", slot.owner.id, order)
+        self._normed |= keys
         return True
 
     def _measure(self, model: int, order: float) -> None:
         pieces = self.checked([slot for slot in self.runtime.coordinator.find(model).slots if slot.trainable])
-        self.runtime.ledger.measure([p for p in pieces if p and (p.norm is None or p.norm[0] != order)], order)
+        self.runtime.ledger.measure(_unmeasured(filter(None, pieces), order), order)
 
     def checked(self, slots: list[Slot]) -> list[Piece | None]:
         """Each slot's gradient, known to be the same one on every rank. All ranks call it."""
-        pieces, self.short_norm, self._edited = [live(slot) for slot in slots], False, set()
+        self._level()
+        pieces = [live(slot) for slot in slots]
         for slot, piece in zip(slots, pieces):
             if piece and piece.source:
                 _refuse_lost_write(slot, piece)
         self.runtime.ledger.check(pieces, lambda index: f"the gradient of {slots[index].name}")
         return pieces
+
+
+def _unmeasured(pieces: Iterable[Piece], order: float) -> list[Piece]:
+    return [piece for piece in pieces if piece.norm is None or piece.norm[0] != order]
 
 
 def _wire_dtype(bucket: Bucket, wide: bool) -> torch.dtype:

@@ -26,7 +26,6 @@ _METADATA = {
     *(getattr(Tensor, name) for name in _METHODS),
     *(torch.numel, torch.is_floating_point, torch.is_complex, torch._has_compatible_shallow_copy_type),
 }
-_GRAD: Any = Tensor.grad
 _AUTOCAST_DOWN = {
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(torch.matmul, torch.mm, torch.addmm, torch.bmm, Tensor.matmul, Tensor.__matmul__),
@@ -50,9 +49,10 @@ class Guard:
             return super().grad  # type: ignore[misc]
 
     @grad.setter
+    @_torch.never_compiled
     def grad(self, value: Any) -> None:
         with _torch.unguarded():
-            _GRAD.__set__(self, value)
+            super(Guard, type(self)).grad.__set__(self, value)  # type: ignore[misc]
 
     @grad.deleter
     def grad(self) -> None:

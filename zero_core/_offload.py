@@ -7,10 +7,11 @@ The device takes batches from the front, for which `_stock` has fetched state, a
 gradients reached it first. The two kernels agree bit for bit, so where they meet never shows in a result.
 """
 
+import functools
 import itertools
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -126,15 +127,15 @@ class Offload:
         on_device = {segment.factor for segments in updates.values() for segment in segments}
         factors = {factor: factor.cpu() for factor in on_device if factor is not None}
         # A thread of its own keeps the CPU kernel going while this one feeds the device.
-        cpu = ThreadPoolExecutor(1, "plain_zero_update", torch.set_num_threads, (torch.get_num_threads(),))
-        claimed: deque[tuple[Future, _Claimed]] = deque()
+        cpu = ThreadPoolExecutor(1, "plain_zero_update", self._start_thread, (torch.get_num_threads(),))
+        claimed: deque[tuple[Callable[[], None], _Claimed]] = deque()
         try:
             for job in [jobs[~(turn // 2) if turn % 2 else turn // 2] for turn in range(len(jobs))]:
                 while job.left:
                     lanes = lanes if self._feed(lanes, batches, start) else []
                     while batches and len(claimed) < _AHEAD:
                         claim = self._claim(batches.pop(), start, factors)
-                        claimed.append((cpu.submit(self._run_on_cpu, claim), claim))
+                        claimed.append((_soon(cpu, functools.partial(self._run_on_cpu, claim)), claim))
                     if claimed:
                         self._send_weights(*claimed.popleft())
                 for mark in job.marks:
@@ -206,18 +207,31 @@ class Offload:
                     self.outward.copy(copy, weight)
         return _Claimed(job, segments, weights, self.outward.last, turn)
 
+    def _start_thread(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        if self.device.type == "cuda":  # or waiting for an event could start a context on GPU 0
+            torch.cuda.set_device(self.device)
+
     def _run_on_cpu(self, claimed: _Claimed) -> None:
         claimed.ready.synchronize()
         zero_kernels.adam_(claimed.segments)
 
-    def _send_weights(self, updated: Future, claimed: _Claimed) -> None:
-        updated.result()
+    def _send_weights(self, finish_update: Callable[[], None], claimed: _Claimed) -> None:
+        finish_update()
         with self.inward.after():
             for weight, segment in zip(claimed.weights, claimed.segments):
                 self.inward.copy(weight, segment.weight)
         self._returned[claimed.buffer] = self.inward.last
         claimed.job.left -= 1
         claimed.job.marks.append(self.inward.last)
+
+
+def _soon(executor: ThreadPoolExecutor, work: Callable[[], None]) -> Callable[[], None]:
+    """Calling the result finishes `work`."""
+    try:
+        return executor.submit(work).result
+    except RuntimeError:  # executors take no work once the main thread has returned
+        return work
 
 
 def _spans(tensor: Tensor) -> list[slice]:

@@ -141,10 +141,10 @@ def _norms(op: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype |
     before = {r: r.gradients.latecomers for r in {t.piece.runtime for t in tensors if type(t) is Sharded}}
     if not (pieces := _settled(tensors) if ord > 0 else None):
         return NotImplemented
+    if not all(r.gradients.measure([piece for piece in pieces if piece.runtime is r], float(ord)) for r in before):
+        return NotImplemented
     norms, vector, device = [], None, None
     for piece in pieces:
-        if (piece.norm is None or piece.norm[0] != ord) and not piece.runtime.gradients.measure(piece, float(ord)):
-            return NotImplemented
         assert piece.norm is not None
         if piece.norm[1] is not vector or (piece.device is not device and piece.device != device):
             vector, device = piece.norm[1], piece.device

@@ -88,12 +88,22 @@ def accumulator(param: Tensor) -> Any:
 
 
 def references(grads: tuple) -> tuple[int, ...]:
-    """In a node's pre-hook: those from C++ and Python to its gradient, the memory, and the base if it is a view."""
+    """In a node's pre-hook: those from C++ and Python to its gradient, the memory, and the base if it is a view.
+
+    Empty unless the gradient is an ordinary tensor that has its memory to itself, as far as the storage can tell.
+    """
     grad: Any = grads[0]
-    if type(grads[0]) is not Tensor or not (storage := storage_id(grad)):
+    if type(grads[0]) is not Tensor or grad.is_inference() or not (storage := storage_id(grad)):
         return ()
     counts = grad._use_count(), sys.getrefcount(grad), torch._C._storage_Use_Count(storage)
+    if not _fills_own_memory(grad):  # only now, since asking adds a reference to the storage
+        return ()
     return counts if (base := grad._base) is None else (*counts, base._use_count(), sys.getrefcount(base))
+
+
+def _fills_own_memory(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()  # not resizable if it is NumPy's, from DLPack, or a CUDA graph's output
+    return storage.resizable() and storage.nbytes() == tensor.nbytes
 
 
 def references_of_new_gradients() -> list[tuple[int, ...]]:
@@ -118,11 +128,11 @@ def version(tensor: Tensor) -> int:
 class internal:
     """For the engine's own tensor work, wherever it interrupts the user's.
 
-    No autograd, no inference tensors, no gathering on touch, and unseen by modes such as selective checkpointing.
-    Never run the user's code inside it.
+    No autograd, autocast or inference tensors, no gathering on touch, and unseen by modes such as selective
+    checkpointing. Never run the user's code inside it.
     """
 
-    __slots__ = ("functions", "grad", "rare")  # entered for every gradient, so it does as little as it can
+    __slots__ = ("autocast", "functions", "grad", "rare")  # entered often, so it does as little as it can
 
     def __enter__(self) -> None:
         self.functions, self.rare = unseen(), None
@@ -132,6 +142,9 @@ class internal:
             if inference:
                 self.rare.enter_context(torch.inference_mode(False))
             self.rare.enter_context(_python_dispatch._disable_current_modes())
+        self.autocast = torch._C._DisableAutocast() if torch._C._is_any_autocast_enabled() else None
+        if self.autocast is not None:
+            self.autocast.__enter__()
         self.grad = torch.is_grad_enabled()
         if self.grad:
             torch._C._set_grad_enabled(False)
@@ -139,6 +152,8 @@ class internal:
     def __exit__(self, *error: Any) -> None:
         if self.grad:
             torch._C._set_grad_enabled(True)
+        if self.autocast is not None:
+            self.autocast.__exit__(None, None, None)
         if self.rare is not None:
             self.rare.close()
         self.functions.__exit__(None, None, None)
@@ -162,10 +177,7 @@ def concatenated(tensors: list[Tensor]) -> Tensor:
         flat = torch._C._nn.flatten_dense_tensors(tensors)
     if len(tensors) > 1:
         return flat
-    storage = flat.untyped_storage()  # that of a CUDA graph's output is not resizable
-    return (
-        flat.resolve_conj().resolve_neg() if storage.resizable() and storage.nbytes() == flat.nbytes else flat.clone()
-    )
+    return flat.resolve_conj().resolve_neg() if _fills_own_memory(flat) else flat.clone()
 
 
 def raw_stream(device_index: int) -> int:
