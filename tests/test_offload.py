@@ -125,7 +125,7 @@ def test_state_comes_in_during_a_steps_last_backward_and_goes_at_the_next_forwar
     def stocked():
         return sum(len(shelf.state) + len(shelf.gradients) for shelf in stock._shelves.values())
 
-    with slow_link():
+    with slow_link(batch=100):  # several batches to a tensor, so that writing one back must not void the others
         run = Run(settings_for(2, offload_optimizer=True))
         model, optimizer = run.start()
         stock, counts = run.engines[model]._owner.runtime.offload(model.head.weight.device).stock, []
@@ -136,9 +136,11 @@ def test_state_comes_in_during_a_steps_last_backward_and_goes_at_the_next_forwar
                 loss.backward()
                 counts.append(stocked())
             taken, take = [], stock.take
-            with mock.patch.object(stock, "take", lambda *args: taken.append(take(*args)) or taken[-1]):  # noqa: B023
+            idle = mock.patch.object(_streams.Mark, "reached", return_value=True)
+            spy = mock.patch.object(stock, "take", lambda *args: taken.append(take(*args)) or taken[-1])  # noqa: B023
+            with idle, spy:
                 optimizer.step()
-            assert not stocked() and any(copy is not None for copy in taken) == bool(counts[-1])
+            assert not stocked() and sum(copy is not None for copy in taken) == counts[-1]
     assert [bool(count) for count in counts] == [False, False, False, True, False, True, True]
 
 

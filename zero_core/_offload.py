@@ -32,6 +32,7 @@ _BATCH = 2**24  # elements; a lane holds 14 to 20 bytes for each on the device
 _LANES = 3
 LANE_BYTES = 16 * _BATCH * _LANES
 _AHEAD = 3  # batches that wait for the CPU
+_BUFFERS = 7  # for their weights, which stay until the link has taken them
 _TENSORS = ("master", "weight", "grad", "exp_avg", "exp_avg_sq")
 
 
@@ -40,11 +41,10 @@ class _Job:
     """The update of one bucket."""
 
     bucket: Bucket
-    rounded: Tensor | None  # the bucket's, which has none meanwhile
+    untouched: bool  # the weights are known to be the rounded masters, so the CPU need not see them
     left: int = 0  # batches
     marks: list[Mark] = field(default_factory=list)  # where its new weights arrive
     on_device: list[tuple[Tensor, slice]] = field(default_factory=list)
-    untouched: bool = False  # the weights are known to be the rounded masters, so the CPU need not see them
 
 
 class _Batch(NamedTuple):
@@ -82,7 +82,7 @@ class Offload:
         kernels = zero_kernels.backend(device), zero_kernels.backend(torch.device("cpu"))
         self.device_helps = kernels == ("triton", "native")  # only these two agree bit for bit
         self._landings = itertools.cycle(self.lanes[:2])
-        self._buffers = [Reusable() for _ in range(2 * _AHEAD + 1)]
+        self._buffers = [Reusable() for _ in range(_BUFFERS)]
         self._returned: list[Mark | None] = [None] * len(self._buffers)  # when each buffer has been read
         self._turns = itertools.cycle(range(len(self._buffers)))
 
@@ -119,9 +119,11 @@ class Offload:
 
     def update(self, updates: dict[Bucket, list[AdamSegment]]) -> Iterator[Bucket]:
         """Yields the buckets in an order that all ranks share, each once the current stream can use its new weights."""
-        jobs = [_Job(bucket, bucket.rounded) for bucket in updates]
+        untouched = _untouched([bucket for bucket in updates if bucket.rounded is not None and not bucket.streamed])
+        jobs = [_Job(bucket, bucket in untouched) for bucket in updates]
         for bucket in updates:
             bucket.rounded = None
+        self.stock.drop_stale()
         batches = deque(batch for job in jobs for batch in _batches(job, updates[job.bucket]))
         start, lanes = Mark(self.device), self.lanes if self.device_helps else []
         on_device = {segment.factor for segments in updates.values() for segment in segments}
@@ -194,10 +196,6 @@ class Offload:
         job, bucket, turn = batch.job, batch.job.bucket, next(self._turns)
         segments = [segment._replace(factor=factors.get(segment.factor)) for segment in batch.segments()]
         weights = [] if bucket.streamed else [segment.weight for segment in segments]
-        if job.rounded is not None:
-            with self.outward.after(start):
-                job.untouched = job.rounded.equal(zero_kernels.fingerprints(bucket.shard))
-            job.rounded = None
         with self.outward.after(start, self._returned[turn], bucket.landed):
             if weights:
                 sizes = [len(weight) for weight in weights]
@@ -224,6 +222,12 @@ class Offload:
         self._returned[claimed.buffer] = self.inward.last
         claimed.job.left -= 1
         claimed.job.marks.append(self.inward.last)
+
+
+def _untouched(buckets: list[Bucket]) -> set[Bucket]:
+    """Those whose fingerprints still hold. All at once, since a later answer would queue behind the lanes' copies."""
+    same = [zero_kernels.fingerprints(bucket.shard).eq(bucket.rounded).all() for bucket in buckets]  # type: ignore[arg-type]
+    return set(itertools.compress(buckets, torch.stack(same).tolist() if same else ()))
 
 
 def _soon(executor: ThreadPoolExecutor, work: Callable[[], None]) -> Callable[[], None]:

@@ -78,11 +78,17 @@ class Stock:
     def keep_gradient(self, bucket: Bucket, original: Tensor, span: slice, values: Tensor, filled: Mark) -> None:
         self._shelves[bucket].gradients[id(original), span.start, span.stop] = self._held_copy(original, values, filled)
 
+    def drop_stale(self) -> None:
+        """Once, before the update: its own write to one span changes the version of every other in that memory."""
+        for copies in (kind for shelf in self._shelves.values() for kind in (shelf.state, shelf.gradients)):
+            for key in [key for key, copy in copies.items() if copy.version != _torch.version(copy.original)]:
+                del copies[key]
+
     def take(self, bucket: Bucket, original: Tensor, span: slice, lane: Link) -> Tensor | None:
-        """The copy, if there is one and it is still true. Call it inside `lane.after`."""
+        """The copy, if there is one. Call it after `drop_stale`, inside `lane.after`."""
         shelf, key = self._shelves.get(bucket) or _Shelf(), (id(original), span.start, span.stop)
         copy = shelf.state.pop(key, None) or shelf.gradients.pop(key, None)
-        if copy is None or copy.version != _torch.version(original):
+        if copy is None:
             return None
         copy.filled.wait()
         return lane.keep(copy.values)
