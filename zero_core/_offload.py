@@ -31,6 +31,7 @@ from ._streams import Link, Mark
 _BATCH = 2**24  # elements; a lane holds 14 to 20 bytes for each on the device
 _LANES = 3
 LANE_BYTES = 16 * _BATCH * _LANES
+_LANDINGS = 5  # buckets of gradients on their way out; with fewer, the host cannot keep the device's queue filled
 _AHEAD = 3  # batches that wait for the CPU
 _BUFFERS = 7  # for their weights, which stay until the link has taken them
 _TENSORS = ("master", "weight", "grad", "exp_avg", "exp_avg_sq")
@@ -82,6 +83,7 @@ class Offload:
         kernels = zero_kernels.backend(device), zero_kernels.backend(torch.device("cpu"))
         self.device_helps = kernels == ("triton", "native")  # only these two agree bit for bit
         self._landings = itertools.cycle(self.lanes[:2])
+        self._leaving: deque[Mark] = deque()
         self._buffers = [Reusable() for _ in range(_BUFFERS)]
         self._returned: list[Mark | None] = [None] * len(self._buffers)  # when each buffer has been read
         self._turns = itertools.cycle(range(len(self._buffers)))
@@ -89,7 +91,8 @@ class Offload:
     def land(self, bucket: Bucket, mean: Tensor, pieces: list[Piece], first_dtype: torch.dtype) -> None:
         """Adds a reduced shard to its pieces in host memory. The sums and the norms are taken on the device."""
         lane = next(self._landings)
-        lane.last.synchronize()  # or gradients would pile up on the device whenever PCIe is slower than backward
+        while len(self._leaving) >= _LANDINGS:  # or they would pile up whenever PCIe is slower than backward
+            self._leaving.popleft().synchronize()
         all_first = all(piece.local is None for piece in pieces)
         mean = mean.to(first_dtype) if all_first else mean
         stays = self.stock.before_landing(bucket, mean.nbytes * all_first)
@@ -114,6 +117,7 @@ class Offload:
                 for span in _spans(part) if stays else ():
                     self.stock.keep_gradient(bucket, piece.local, span, part[span], measured)
         bucket.landed = lane.last
+        self._leaving.append(lane.last)
         for piece in pieces:
             piece.landed = lane.last
 
