@@ -1,4 +1,4 @@
-"""Runs plain-zero beside its peers, and writes rows.jsonl, table.md and chart.svg.
+"""Runs plain-zero beside its peers, and writes rows.jsonl, table.md, chart.svg and overlap.svg.
 
 pip install ".[examples]" deepspeed matplotlib
 python benchmarks/run.py              # every suite that this machine can run
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import engines
+import traces
 
 
 class Suite(NamedTuple):
@@ -148,6 +149,9 @@ def main():
         print(table(rows))
         if any(len(members) > 1 for members in panels(rows).values()):
             chart(rows, options.out / "chart.svg")
+    files = {title: options.out / f"{engine}-rank0.json" for engine, title in engines.NAMES.items()}
+    if files := {title: file for title, file in files.items() if file.exists()}:
+        traces.draw(files, options.out / "overlap.svg")
     sys.exit(f"These suites failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 import engines
+import traces
 from engines import DEVICE
 
 ON_GPU = DEVICE == "cuda"
@@ -65,18 +66,11 @@ def start_ranks(simulated=None):
 
 
 def overlap(step, x, path):
-    """The share of the compute kernels' time during which a communication kernel ran too."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step(x)
         torch.cuda.synchronize()
     profile.export_chrome_trace(path)
-    with open(path) as file:
-        kernels = [event for event in json.load(file)["traceEvents"] if event.get("cat") == "kernel"]
-    spans = [
-        [(k["ts"], k["ts"] + k["dur"]) for k in kernels if ("nccl" in k["name"]) == nccl] for nccl in (False, True)
-    ]
-    both = sum(min(sum(max(min(b, d) - max(a, c), 0) for c, d in spans[1]), b - a) for a, b in spans[0])
-    return round(both / sum(b - a for a, b in spans[0]), 3)
+    return round(traces.overlap(*traces.spans(path)), 3)
 
 
 def measure(options, engine):
