@@ -101,6 +101,12 @@ def test_lightning_example(tiny, tmp_path):
     assert_learned(finish(start(*command)), tmp_path)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it sets Linux's scheduling policies")
+def test_a_script_that_never_destroys_its_group_exits_cleanly():
+    output = finish(start("torchrun", "--standalone", "--nproc-per-node", 2, "tests/scripts/abrupt_exit.py"))
+    assert output.count("trained") == 2
+
+
 def test_three_adapters_example_under_torchrun(tiny, tmp_path):
     command = "torchrun", "--standalone", "--nproc-per-node", 2, "examples/three_adapters.py", "--stage", 3
     assert_learned(finish(start(*command, *example_options(tiny, tmp_path))), tmp_path)

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import sys
+import time
 import weakref
 from concurrent.futures import Future
 
@@ -23,6 +24,9 @@ from ._window import Window
 from .config import ZeroConfig
 
 _EXIT_WAIT = 60.0  # seconds
+# Gloo's threads free a collective's tensors just after it ends, with nothing to wait on. They need the GIL for that,
+# and one that is still asking for it when Python shuts down aborts the process.
+_EXIT_PAUSE = 0.1
 
 
 class Runtime:
@@ -89,3 +93,5 @@ def _serve_until_all_exit() -> None:
                 # Short, because the others may be stuck in a collective that only this rank's exit will break.
                 runtime.wire.set_timeout(min(_EXIT_WAIT, runtime.wire.timeout.total_seconds()))
                 runtime.coordinator.meet("the end of the program")
+    if any(runtime.wire.world > 1 for runtime in known_runtimes()):
+        time.sleep(_EXIT_PAUSE)
