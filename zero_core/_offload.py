@@ -31,7 +31,7 @@ from ._streams import Link, Mark
 _BATCH = 2**24  # elements; a lane holds 14 to 20 bytes for each on the device
 _LANES = 3
 LANE_BYTES = 16 * _BATCH * _LANES
-_LANDINGS = 5  # buckets of gradients on their way out; with fewer, the host cannot keep the device's queue filled
+_LANDINGS = 5  # buckets of gradients on their way out, which is how far the host may run ahead in backward
 _AHEAD = 3  # batches that wait for the CPU
 _BUFFERS = 7  # for their weights, which stay until the link has taken them
 _TENSORS = ("master", "weight", "grad", "exp_avg", "exp_avg_sq")
