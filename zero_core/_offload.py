@@ -82,7 +82,7 @@ class Offload:
         self.lanes = [Link(device) for _ in range(_LANES)]
         kernels = zero_kernels.backend(device), zero_kernels.backend(torch.device("cpu"))
         self.device_helps = kernels == ("triton", "native")  # only these two agree bit for bit
-        self._landings = itertools.cycle(self.lanes[:2])
+        self._landing_lanes = itertools.cycle(self.lanes[:2])
         self._leaving: deque[Mark] = deque()
         self._buffers = [Reusable() for _ in range(_BUFFERS)]
         self._returned: list[Mark | None] = [None] * len(self._buffers)  # when each buffer has been read
@@ -90,7 +90,7 @@ class Offload:
 
     def land(self, bucket: Bucket, mean: Tensor, pieces: list[Piece], first_dtype: torch.dtype) -> None:
         """Adds a reduced shard to its pieces in host memory. The sums and the norms are taken on the device."""
-        lane = next(self._landings)
+        lane = next(self._landing_lanes)
         while len(self._leaving) >= _LANDINGS:  # or they would pile up whenever PCIe is slower than backward
             self._leaving.popleft().synchronize()
         all_first = all(piece.local is None for piece in pieces)

@@ -167,7 +167,7 @@ class ShardedOptimizer:
 
     def _members(self) -> list[tuple[dict, Slot]]:
         try:
-            return [(group, SLOTS[id(param)]) for group in self.optimizer.param_groups for param in group["params"]]
+            return [(group, SLOTS[id(param)]) for group, param in self.state.members()]
         except KeyError:  # put into a group's list directly
             self.models[0].scan(search=True)
             return [(group, SLOTS[id(param)]) for group, param in self.state.members()]
@@ -175,7 +175,7 @@ class ShardedOptimizer:
     def agree(self) -> Work:
         """Waits for the other ranks, and returns what they all are to update."""
         runtime, members = self.runtime, self._members()
-        runtime.gradients.settle(dict.fromkeys([*self.models, *[slot.owner for _, slot in members]]))
+        runtime.gradients.settle(self._models_of([slot.param for _, slot in members]))
         runtime.coordinator.meet(self._label)
         with _torch.internal():
             members = [member for member in members if member[1].trainable]

@@ -10,6 +10,7 @@ from torch import Tensor
 import zero_kernels
 from zero_kernels import AdamSegment, AdamSettings
 
+from . import _torch
 from ._buckets import Bucket
 from ._layout import length, split_by_size
 from ._optimizer_kinds import Sharding
@@ -56,7 +57,7 @@ def fused_adam(state: OptimizerState, work: Work) -> Iterator[list[Bucket]]:
 
     def segments_of(bucket: Bucket) -> list[AdamSegment]:
         counters, segments = [entry["step"] for entry in entries[bucket]], []
-        torch._foreach_add_(counters, one, alpha=1)  # a number would be made a tensor for each
+        _torch.foreach_add_(counters, one, alpha=1)  # a number would be made a tensor for each
         for (slot, group, grad), entry, step in zip(work[bucket], entries[bucket], map(Tensor.item, counters)):
             assert grad is not None
             if (key := (id(group), step)) not in settings:
