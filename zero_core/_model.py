@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from . import _hooks, _meta, _torch
 from ._buckets import exact_values
@@ -46,6 +47,7 @@ class ShardedModel:
         self.uncast: set[Slot] = set()  # the user has given these a dtype since
         self.units: dict[nn.Module, Unit] = {}
         self.optimizers: weakref.WeakKeyDictionary[ShardedOptimizer, None] = weakref.WeakKeyDictionary()
+        self.on_new_optimizer: Callable[[Optimizer], None] | None = None  # all ranks call it, once it is converted
         self.no_sync = False
         self.casts_inputs = config.param_dtype is not None  # until the user casts the model
         self.scanned = False  # by a forward, since the last backward or step

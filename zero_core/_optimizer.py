@@ -247,7 +247,10 @@ def convert(optimizer: Optimizer, model: ShardedModel) -> ShardedOptimizer:
     model.runtime.gradients.settle()
     model.runtime.coordinator.meet(f"add_optimizer() of {type(optimizer).__name__}")
     converted = CONVERTED.get(id(optimizer)) or ShardedOptimizer(optimizer, model)
+    is_new = model not in converted.models
     converted.join(model)
+    if is_new and model.on_new_optimizer is not None:
+        model.on_new_optimizer(optimizer)
     return converted
 
 
