@@ -455,15 +455,14 @@ def _poison_padding(engine):
     """Nothing may depend on the elements between a bucket's parameters."""
     with _torch.internal():
         for bucket in {slot.bucket for slot in engine._owner.slots if slot.bucket and not slot.bucket.pending}:
-            gaps, before = torch.ones(bucket.numel, dtype=torch.bool), bucket.digest is not None and bucket._digest()
+            gaps = torch.ones(bucket.numel, dtype=torch.bool)
             for slot in bucket.slots:
                 gaps[slot.place.offset : slot.place.offset + slot.place.numel] = False
-            for tensor in (bucket.flat, bucket.shard, bucket.master, bucket._fetched):
+            flat = None if bucket.writes.watching else bucket.flat  # there it would pass for a write
+            for tensor in (flat, bucket.shard, bucket.master, bucket.fetched):
                 if tensor is not None:
                     mask = gaps if len(tensor) == len(gaps) else gaps[bucket.own]
                     tensor.data.masked_fill_(mask.to(tensor.device), torch.nan)
-            if bucket.digest is not None:  # the padding alone must not pass for a write
-                bucket.digest += bucket._digest() - before
 
 
 @contextlib.contextmanager

@@ -27,6 +27,8 @@ def check(model: nn.Module, config: ZeroConfig) -> None:
             raise ZeroError(f"{name} has no shape yet. Run one forward through the lazy modules before shard().")
         if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
             refuse_unusual(name, tensor)
+            if config.param_dtype not in (None, tensor.dtype):
+                refuse_step_in_backward(name, tensor)
     find_units(model, config)  # checks the names in `units`
     _refuse_shared_memory(model)
 
@@ -41,6 +43,15 @@ def refuse_unusual(name: str, param: Tensor) -> None:
         raise ZeroError(
             f"{name} is a trainable {type(param).__name__} without dense memory of its own, which plain-zero cannot "
             "shard. Freeze it, or train a plain nn.Parameter. Do not combine with FSDP or tensor parallelism."
+        )
+
+
+def refuse_step_in_backward(name: str, param: Tensor) -> None:
+    """For a parameter that is about to change its dtype or device, if only for one update."""
+    if _torch.steps_in_backward(param):
+        raise ZeroError(
+            f"{name} is stepped by _apply_optimizer_in_backward, whose hook torch drops when the weight is cast or "
+            "offloaded. Step its optimizer from param.register_post_accumulate_grad_hook, or after backward."
         )
 
 

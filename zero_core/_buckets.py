@@ -1,7 +1,8 @@
 """A flat buffer of parameters that are gathered and reduced together."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 
 import zero_kernels
 
-from . import _host, _torch
+from . import _host, _stand_in, _torch
 from ._collectives import Pending
 from ._coordinator import Phase
 from ._layout import lay_out, length, with_gaps
-from ._slots import Slot, reconciled
+from ._slots import Slot
 from ._streams import Lane, Mark
+from ._writes import WriteTracker, judged, reconciled
 
 if TYPE_CHECKING:
     from ._runtime import Runtime
@@ -51,11 +53,11 @@ class Bucket:
         self.pending: Pending | None = None
         self._refilled = False  # whether that gather goes into `flat`
         self.lane = Lane(self.device)  # on which `flat` was last gathered
-        self.digest: Tensor | None = None  # of `flat` as all ranks have it, while this one may be ahead in writing
+        self.writes = WriteTracker(self)
         self.rounded: Tensor | None = None  # fingerprints of this rank's weights while they were its rounded masters
         self.gradient_memory = {slot: _host.Reusable() for slot in slots if self.offloaded}
         self.landed: Mark | None = None  # the end of the last copy into that memory
-        self._fetched: Tensor | None = None  # the streamed shard as `flat` got it, to tell whether it was written to
+        self.fetched: Tensor | None = None  # the streamed shard as `flat` got it, to tell whether it was written to
 
         wire, values = runtime.wire, dict(exact_values(slots))
         places = lay_out([values[slot] for slot in slots], wire.shards.rank, wire.shards.world)
@@ -63,6 +65,8 @@ class Bucket:
         self.own = slice(wire.shards.rank * places[0].shard_numel, (wire.shards.rank + 1) * places[0].shard_numel)
         self._whole_runs = with_gaps((slice(p.offset, p.offset + p.numel) for p in places), self.numel)
         self._local_runs = with_gaps((place.local for place in places), length(self.own))
+        edges = [*(place.offset for place in places), self.numel]
+        self._words = [(stop - start) * self.dtype.itemsize // 8 for start, stop in itertools.pairwise(edges)]
         exact = torch.zeros(self.numel, dtype=kind.master_dtype, device=self.device)
         for slot, place in zip(slots, places):
             value = values.pop(slot)
@@ -82,13 +86,13 @@ class Bucket:
         else:
             shard = exact[self.own].to(shard_dtype, copy=True)
             self._shard = self._in_host_memory(shard) if self.streamed else shard
-            nan = exact.new_full((), torch.nan if self.dtype.is_floating_point else 0, dtype=self.dtype)
+            for slot, stand_in in zip(slots, _stand_in.make(slots, [p.shape for p in places], self.dtype, self.device)):
+                slot.stand_in = stand_in
         for slot, place in zip(slots, places):
             slot.param.__class__ = slot.cls
-            slot.bucket, slot.place, slot.storage, slot.original = self, place, None, None
+            slot.bucket, slot.place, slot.storage = self, place, None
+            slot.original = slot.loaded = None
             slot.trainable = self.trainable
-            if self.unit is not None:
-                slot.stand_in = nan.expand(place.shape)
         self._cut()
 
     def _in_host_memory(self, values: Tensor) -> Tensor:
@@ -111,7 +115,7 @@ class Bucket:
         # that adds up the storages of all live tensors would otherwise count them twice.
         self._flat = flat.untyped_storage() if flat is not None and self.unit is None else flat
         if flat is None:
-            self._fetched = self.digest = None
+            self.fetched = None
             self.rounded = self.rounded if self.offloaded else None
 
     @property
@@ -130,12 +134,16 @@ class Bucket:
         if self.flat is None:
             self.flat = self.new_flat()
             self.flat[self.own] = self.shard
-            self._fetched = self.flat[self.own].clone() if self.streamed else None
+            self.fetched = self.flat[self.own].clone() if self.streamed else None
 
     def pieces_of(self, shard: Tensor) -> list[Tensor]:
         """Each slot's part of a tensor that is laid out like the shard. They have version counters of their own."""
         views = shard.unsafe_split_with_sizes([size for _, size in self._local_runs])
         return [view for view, (index, _) in zip(views, self._local_runs) if index is not None]
+
+    def words_by_slot(self, flat: Tensor) -> Sequence[Tensor]:
+        """Each slot's part of a tensor that is laid out like `flat`, with the padding after it, as 64-bit words."""
+        return flat.view(torch.int64).unsafe_split_with_sizes(self._words)
 
     def joined(self, wholes: list[Tensor | None], dtype: torch.dtype) -> Tensor:
         """A tensor that is laid out like `flat`, from one of each slot's shape. None stands for zeros."""
@@ -167,54 +175,19 @@ class Bucket:
         for slot in bound:
             slot.bind()
 
-    def write_back(self) -> None:
-        """Keeps what was written to gathered stage-3 weights. Only comparing tells whether anything was."""
-        if self.unit is not None and self.exposed:
-            assert self.flat is not None
-            self._renew_digest()
-            if self._fetched is not None:
-                self.wait()
-                if not self._fetched.view(torch.int64).equal(self.flat[self.own].view(torch.int64)):
-                    self.shard.copy_(self._fetched.copy_(self.flat[self.own]))
-            elif self.shard.dtype == self.dtype:
-                self.shard.copy_(self.flat[self.own])
-            else:
-                zero_kernels.absorb_(self.shard, self.flat[self.own], self.rounded)
-
     def take_in_assignments(self) -> None:
         for slot in self.slots if self.exposed else ():
             if not slot.at_home():
                 slot.come_home()
-
-    def hold_writes(self) -> None:
-        """From now on other ranks, which may lag, are served the old values until `commit`."""
-        if self.digest is None and self.runtime.wire.world > 1:
-            self.digest = self._digest()
-
-    def commit(self) -> None:
-        """If the weights were written to, waits for the other ranks to get that far. One rank alone may call it."""
-        if self.digest is not None:
-            with _torch.internal():
-                self.take_in_assignments()
-                if not self.digest.equal(self._digest()):
-                    self.runtime.coordinator.call(Phase.WRITE, self, "keep_writes")
-
-    def _digest(self) -> Tensor:
-        """A write that this misses is still kept, only without the wait."""
-        return self.flat.view(torch.int64).sum()  # type: ignore[union-attr]
-
-    def _renew_digest(self) -> None:
-        if self.digest is not None:
-            self.digest = self._digest()
 
     def wait(self) -> None:
         if self.pending is not None:
             self.pending.wait()
             self.pending = None
             if self._refilled:
-                self._renew_digest()
+                self.writes.refilled()
 
-    def share(self, keep: bool) -> None:
+    def share(self, keep: bool) -> Tensor:
         """Launches the gather of all ranks' shards into `flat`; unless `keep`, only for the others' sake."""
         self.wait()
         flat = self.flat if keep and self.flat is not None else self.new_flat()
@@ -226,13 +199,17 @@ class Bucket:
             self.pending = self.runtime.wire.shards.all_gather_(flat)
         self._refilled = keep
         if keep:
-            self.flat, self.lane = flat, self.lane if self.lane.is_current() else Lane(self.device)
+            self._hold(flat)
         else:
             self.wait()
+        return flat
+
+    def _hold(self, flat: Tensor) -> None:
+        self.flat, self.lane = flat, self.lane if self.lane.is_current() else Lane(self.device)
 
     def _fill(self, own: Tensor, keep: bool) -> None:
-        if not keep or self._shard.dtype == self.dtype:
-            own.copy_(self._shard)
+        if not keep or self.writes.shard.dtype == self.dtype:
+            own.copy_(self.writes.shard)
         else:  # backward seldom exposes the weights
             self.rounded = zero_kernels.round_(own, self._shard, fingerprint=_torch.backward_id() == -1)
 
@@ -241,7 +218,7 @@ class Bucket:
         with link.after(Mark(self.device)):
             link.copy(flat[self.own], link.copy(fetched, self.shard))
             gather = self.runtime.wire.shards.all_gather_(flat)
-        self._fetched, copied = fetched if keep else self._fetched, link.last
+        self.fetched, copied = fetched if keep else self.fetched, link.last
 
         def finish() -> Tensor:
             copied.synchronize()  # the host, because it may write to the shard next
@@ -252,26 +229,48 @@ class Bucket:
     # Requests that the coordinator has every rank carry out.
 
     def gather(self) -> None:
-        if self.digest is None or self.wanted:
-            self.write_back()
-        self.share(self.wanted)
+        if not self.writes.watching:
+            self.writes.keep()
+        self.share(keep=self.wanted and not self.writes.diverged)
+        if self.wanted and self.flat is None:
+            self._hold(self.writes.restore())
 
-    def keep_writes(self) -> None:
-        self.take_in_assignments()
-        self.write_back()
+    def take_first_replicas(self) -> None:
+        """On a mesh each replica has owners of its own, so their choices among differing writes would differ too."""
+        if (replicas := self.runtime.wire.replicas) is not None:
+            self.wait()
+            for shard in (self.shard,) if self.master is None else (self.shard, self.master):
+                replicas.broadcast_(shard)
+            self.rounded = None
+            if self.unit is None:
+                self.share(keep=True)
+                self.wait()
 
     def reduce(self, wide: bool) -> None:
         self.runtime.gradients.launch(self, wide)
 
-    def gather_exact(self) -> Tensor:
-        if self.digest is None:
-            self.write_back()
-        shard = self.shard if self.master is None else self.master
+    def gather_exact(self, with_loaded: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The whole masters, the weights as this rank has them, and the masters with what `load_state_dict` set."""
+        if self.unit is not None and not self.writes.watching:
+            self.writes.keep()
+        master = self.shard if self.master is None else self.master
+        weights = masters = self._gathered(master)
+        if self.unit is not None and self.writes.shard is not master:
+            weights = self._gathered(self.writes.shard)
+        if self.unit is None or self.writes.diverged:
+            weights = self.writes.own_weights
+        if not with_loaded:
+            return masters, weights, None
+        loaded = master.clone()
+        for slot in self.slots:
+            if slot.loaded is not None:
+                loaded[slot.place.local] = slot.loaded
+        return masters, weights, self._gathered(loaded)
+
+    def _gathered(self, shard: Tensor) -> Tensor:
         flat = torch.empty(self.numel, dtype=shard.dtype, device=self.device)
-        flat[self.own] = shard if self.unit is None or self.master is None else reconciled(shard, self.shard)
-        self.runtime.wire.shards.all_gather_(flat).wait()
-        # Resident weights count as this rank has them: another may be further on, and have written to its own.
-        return flat if self.unit is not None else reconciled(flat, self.flat)  # type: ignore[arg-type]
+        flat[self.own] = shard
+        return self.runtime.wire.shards.all_gather_(flat).wait()
 
 
 def exact_values(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:
@@ -281,15 +280,27 @@ def exact_values(slots: Iterable[Slot]) -> Iterator[tuple[Slot, Tensor]]:
         by_bucket[slot.bucket].append(slot)
     while by_bucket:  # lets go of each bucket, in case the caller is emptying it
         members = by_bucket.pop(bucket := next(iter(by_bucket)))
-        flat = None
-        if bucket is not None and (bucket.unit is not None or bucket.master is not None):
-            bucket.commit()
-            flat = bucket.runtime.coordinator.call(Phase.READ, bucket, "gather_exact")
+        flat = None if bucket is None else _exact_flat(bucket)
         for slot in members:
-            exact, current = slot.original if flat is None else slot.place.in_bucket(flat), slot.param.data
             if flat is not None and slot.at_home():
                 yield slot, slot.place.in_bucket(flat)
-            elif exact is not None and exact.shape == current.shape:
+                continue
+            exact, current = slot.original if flat is None else slot.place.in_bucket(flat), slot.param.data
+            if exact is not None and exact.shape == current.shape:
                 yield slot, reconciled(exact.to(current.device), current, bucket.dtype if bucket else None)
             else:
                 yield slot, current
+
+
+def _exact_flat(bucket: Bucket) -> Tensor | None:
+    """None if the parameters themselves hold every bit."""
+    if bucket.unit is None and bucket.master is None:
+        return None
+    bucket.writes.commit()
+    were_loaded = [slot for slot in bucket.slots if slot.loaded is not None]
+    masters, weights, loaded = bucket.runtime.coordinator.call(Phase.READ, bucket, "gather_exact", bool(were_loaded))
+    exact = reconciled(masters, weights)
+    for slot in were_loaded:
+        span = slice(slot.place.offset, slot.place.offset + slot.place.numel)
+        exact[span] = judged(masters[span], loaded[span], weights[span].to(bucket.dtype))
+    return exact

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -15,9 +14,11 @@ from torch import Tensor
 
 from . import _torch
 from ._diagnosis import lost_peer
+from ._errors import ZeroError
 from ._layout import Place
+from ._messages import Exchange
 
-_FRAME = 512  # bytes a rank in the first attempt of an exchange
+_PRIVATE = "plain_zero_"  # starts the description of each of our groups
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
@@ -69,6 +70,7 @@ class Wire:
         self.simulated = group is not None and dist.get_backend(group) == "fake"  # one rank stands for all
         self.timeout = timedelta(minutes=30)
         self._groups: dict[str, dist.ProcessGroup] = {}
+        self._given_up: Exchange | None = None  # this rank has left it, and the others have yet to come to it
         self.activity = "starting"  # what this rank last asked of the others
         self.whole, self.shards, self.replicas = self, self, None
         if replicas > 1:
@@ -101,11 +103,16 @@ class Wire:
         assert self.parent is not None
         if self.simulated and purpose not in self._groups:
             self._groups[purpose] = dist.new_group(self.ranks)
+        if not _torch.group_exists(self.parent):
+            raise ZeroError(
+                "This needs the other ranks' shards, but the process group has been destroyed. Do it before "
+                "destroy_process_group(), or call engine.detach() before that."
+            )
         if purpose not in self._groups:
             backends = dict(pair.split(":") for pair in dist.get_backend_config(self.parent).split(","))
             backend = "gloo" if purpose in ("messages", "cpu") else backends.get(purpose, "nccl")
             with self.watched(), _polite_threads() if backend == "gloo" else contextlib.nullcontext():
-                options: Any = {"timeout": self.timeout, "backend": backend, "group_desc": f"plain_zero_{purpose}"}
+                options: Any = {"timeout": self.timeout, "backend": backend, "group_desc": _PRIVATE + purpose}
                 if self.whole.world < dist.get_world_size():
                     self._groups[purpose] = _torch.group_among(self.parent, self.ranks, **options)
                 else:
@@ -113,31 +120,39 @@ class Wire:
                     self._groups[purpose] = made[self._teams.index(self.ranks)]
         return self._groups[purpose]
 
+    def owns(self, group: dist.ProcessGroup) -> bool:
+        parts = (self, self.shards, self.replicas) if self.replicas else (self,)
+        return any(group is own for part in parts for own in part._groups.values())
+
     def _for(self, tensor: Tensor) -> tuple[dist.ProcessGroup, bool]:
         """The tensor's group, and whether that is gloo."""
         group = self._group(tensor.device.type)
         return group, dist.get_backend(group) == "gloo"
 
-    def exchange(self, message: Any) -> list[Any]:
-        """Every rank's message, by rank. One blocking round for short messages, two for long ones."""
+    def exchange(self, message: Any, gives_up: Callable[[], bool] | None = None) -> list[Any]:
+        """Every rank's message, by rank.
+
+        While it waits it asks `gives_up` now and then, and returns an empty list if that says so. The other ranks still
+        get this rank's message.
+        """
         if self.world == 1 or self.simulated:
             return [message] * self.world
-        body = pickle.dumps(message)
-        body = len(body).to_bytes(8) + body
-        frames = self._exchange_bytes(body[:_FRAME], _FRAME)
-        longest = 8 + max(int.from_bytes(frame[:8]) for frame in frames)
-        if longest > _FRAME:
-            frames = self._exchange_bytes(body, longest)
-        return [pickle.loads(frame[8:]) for frame in frames]
-
-    def _exchange_bytes(self, body: bytes, size: int) -> list[memoryview]:
-        received = bytearray(size * self.world)
-        sent = bytearray(body.ljust(size) * self.world)
-        buffers = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (received, sent)]
+        self.catch_up()
         group = self._group("messages")
-        with self.watched():  # one hop, where gloo's all-gather goes round a ring
-            group.alltoall_base(*buffers, [], []).wait()  # type: ignore[call-overload]
-        return [memoryview(received)[rank * size : (rank + 1) * size] for rank in range(self.world)]
+        with self.watched():
+            exchange = Exchange(group, message)
+            if (messages := exchange.finish(gives_up)) is None:
+                self._given_up = exchange
+        return messages or []
+
+    def catch_up(self, gives_up: Callable[[], bool] | None = None) -> bool:
+        """Finishes an exchange that was given up. False if it is given up again."""
+        if self._given_up is not None:
+            with self.watched():
+                if self._given_up.finish(gives_up) is None:
+                    return False
+            self._given_up = None
+        return True
 
     def send_to_all(self, message: Any, source: int) -> Any:
         """`source`'s message, which may be large."""
@@ -238,6 +253,10 @@ class Wire:
         sizes = list(incoming), [tensor.numel() for tensor in outgoing]
         self._launch(dist.all_to_all_single, received, sent, *sizes, self._for(sent)[0]).wait()
         return received.split(list(incoming))
+
+
+def is_private(group: dist.ProcessGroup) -> bool:
+    return group.group_desc.startswith(_PRIVATE)
 
 
 @contextlib.contextmanager

@@ -33,9 +33,9 @@ def lost_peer(wire: "Wire", error: RuntimeError) -> ZeroError:
     if "timed out" in said.lower() or "timeout" in said.lower():
         what = f"waited in vain for the others (timeout={wire.timeout.total_seconds():g} s)"
         fix = (
-            "Every rank must make the same calls to shard, step, save, load and detach. If a rank waits in a "
-            "collective of your own, such as dist.barrier(), call engine.barrier() before that one: it keeps serving "
-            "the other ranks. If it is only slow, raise `timeout`."
+            "Every rank must make the same calls to shard, step, save, load and detach. If a rank waits for "
+            "something other than a blocking collective of all ranks (a recv, a file), call engine.barrier() before "
+            "that: it keeps serving the other ranks. If it is only slow, raise `timeout`."
         )
     else:
         what = "lost its connection to another rank"

@@ -8,7 +8,6 @@ are made when the first gradient comes, and its gradients are copied when the la
 """
 
 import threading
-import weakref
 from collections import deque
 from collections.abc import Container, Iterable
 from contextlib import AbstractContextManager
@@ -31,6 +30,8 @@ from ._streams import Lane
 if TYPE_CHECKING:
     from ._model import ShardedModel
     from ._runtime import Runtime
+
+_FACTORS = 8  # the last few are enough to tell that ranks clip differently
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Gradients:
         self.runtime = runtime
         self.id = runtime.coordinator.register(self)
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self._serial = 0
+        self.serial = 0
         self._backwards: set[int] = set()  # those that will tell us of their end
         self._models: dict[ShardedModel, None] = {}  # those that the unfinished backward has reached
         self._arrived: dict[Slot, Piece] = {}
@@ -81,6 +82,8 @@ class Gradients:
         self._normed: set[int] = set()  # likewise
         self.latecomers = 0  # gradients that appeared while this rank only served other ranks' backwards
         self.short_norm = False  # some did so during its last norm, whose list of gradients was made without them
+        self.factors: deque[Tensor] = deque(maxlen=_FACTORS)  # on a GPU, that have scaled gradients since the last step
+        self.unscaled = False  # whether a GradScaler has ever been at work
         self._lanes: dict[torch.device, Lane] = {}
         self._unshared = _torch.references_of_new_gradients()
 
@@ -192,10 +195,10 @@ class Gradients:
             if foreign is not None:
                 _refuse_unsupported(slot, foreign, keeps_graph=False)
                 self._hold(slot, piece, whole_gradient(foreign))
-                piece.source = (weakref.ref(_torch.base(foreign)), _torch.version(foreign))
+                piece.note_source(foreign)
             slot.param.grad = grad
-        elif piece.source:
-            _refuse_lost_write(slot, piece)
+        elif piece.aliases and (problem := lost_write(slot, piece)):
+            raise ZeroError(problem)
         piece.contributed |= own
         return piece
 
@@ -230,7 +233,7 @@ class Gradients:
                 elif slot.param.grad is None:
                     waiting[slot] = self._unclaimed_of(slot)
                 else:
-                    waiting[slot] = slot.param.grad if (piece := live(slot)) and not piece.source else None
+                    waiting[slot] = slot.param.grad if (piece := live(slot)) and not piece.aliases else None
         staging = self._staged[bucket] = _Staging(waiting, self._lane(bucket.device))
         return staging
 
@@ -279,12 +282,12 @@ class Gradients:
         staging = self._staged.get(bucket)
         # A sum is never rounded: it waits for its own request.
         staged = {} if staging is None or staging.wide > wide else self._staged.pop(bucket).wholes
-        self._serial += 1
+        self.serial += 1
         pieces, wholes = [], []
         for slot in bucket.slots:
             piece = live(slot) or self._unclaimed_of(slot).piece
             staged_for, whole = staged.pop(slot, (None, None))
-            piece.reduced(self._serial)
+            piece.reduced(self.serial)
             pieces.append(piece)
             wholes.append(whole if staged_for is piece else None)
         flat = bucket.joined(wholes, dtype)
@@ -317,13 +320,16 @@ class Gradients:
 
     # After backward
 
-    def settle(self, models: Iterable["ShardedModel"] = ()) -> None:
+    def settle(self, models: Iterable["ShardedModel"] = (), refresh: bool = True) -> None:
         """Completes the gradients before they are used, with any that the user has assigned in `models`."""
         if self._finishing:
             return
         with _torch.internal():
-            if self._models or self._staged or self._owed or self._collect(models):
-                self._models.update(dict.fromkeys(models))
+            unfinished = bool(self._models or self._staged or self._owed)
+            if not (unfinished and refresh):
+                unfinished |= self._collect(models, refresh=refresh)
+            if unfinished:
+                self._models.update(dict.fromkeys(models if refresh else ()))
                 self._finish(everything=True)
 
     def before_edit(self, pieces: list[Piece]) -> None:
@@ -336,11 +342,12 @@ class Gradients:
                 self._edited = set()
             self._edited |= keys
 
-    def _collect(self, models: Iterable["ShardedModel"], seen: Container[Slot] = ()) -> bool:
+    def _collect(self, models: Iterable["ShardedModel"], seen: Container[Slot] = (), refresh: bool = True) -> bool:
         for model in models:
-            model.refresh(skip=seen)
+            if refresh:
+                model.refresh(skip=seen)
             for slot in model.slots:
-                if slot.trainable and live(slot) is None and slot.param.grad is not None:
+                if slot.trainable and live(slot) is None and slot.param.grad is not None and not slot.departed():
                     self._claim(slot)
         return bool(self._unsent)
 
@@ -370,7 +377,7 @@ class Gradients:
     def publish(self) -> None:
         """The skip-mask: a parameter has a `.grad` on every rank or on none. All ranks call it."""
         self.drain()
-        self._serial += 1
+        self.serial += 1
         mine = {slot.id: piece for slot, piece in self._arrived.items() if live(slot) is piece}
         mask = sum([1 << key for key in mine])
         reports = self.runtime.wire.exchange((mask, bool(self._unsent)))
@@ -386,7 +393,7 @@ class Gradients:
             mine[key] = self._claim(slot, own=False)
         for key, piece in mine.items():
             if piece.key is None:
-                self.runtime.ledger.enter(piece, key, self._serial)
+                self.runtime.ledger.enter(piece, key, self.serial)
         self._unclaimed = {}
 
     def _level(self) -> None:
@@ -418,9 +425,6 @@ class Gradients:
         """Each slot's gradient, known to be the same one on every rank. All ranks call it."""
         self._level()
         pieces = [live(slot) for slot in slots]
-        for slot, piece in zip(slots, pieces):
-            if piece and piece.source:
-                _refuse_lost_write(slot, piece)
         self.runtime.ledger.check(pieces, lambda index: f"the gradient of {slots[index].name}")
         return pieces
 
@@ -435,13 +439,15 @@ def _wire_dtype(bucket: Bucket, wide: bool) -> torch.dtype:
     return bucket.slots[0].owner.config.reduce_dtype or bucket.dtype
 
 
-def _refuse_lost_write(slot: Slot, piece: Piece) -> None:
-    assert piece.source is not None
-    if (tensor := piece.source[0]()) is not None and _torch.version(tensor) != piece.source[1]:
-        raise ZeroError(
-            f"A tensor that was assigned to {slot.name}.grad has been written to since, but its values were copied "
-            "into the shards, so the write is lost. Write to param.grad itself, and zero with zero_grad()."
-        )
+def lost_write(slot: Slot, piece: Piece) -> str | None:
+    """What to tell the user if they have written to a tensor that plain PyTorch would share with the gradient."""
+    if not any(alias.was_written() for alias in piece.aliases):
+        return None
+    return (
+        f"A tensor or array that was assigned to {slot.name}.grad has been written to since, or one that was made from "
+        "it by numpy(), cpu() or a view of another dtype. It does not share the shards' memory, so the write is lost. "
+        "Write to param.grad itself, and zero with zero_grad()."
+    )
 
 
 def _refuse_unsupported(slot: Slot, grad: Tensor, keeps_graph: bool) -> None:

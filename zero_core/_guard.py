@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import _torch
+from . import _stand_in, _torch
 from ._checkpoint._read import Stored, piece_of
 from ._errors import ZeroError
 from ._slots import SLOTS
@@ -21,7 +21,7 @@ output_nr _version _base _backward_hooks _post_accumulate_grad_hooks""".split()
 _METHODS = """size dim ndimension numel nelement element_size get_device is_floating_point is_complex is_inference
 requires_grad_ register_hook register_post_accumulate_grad_hook retain_grad __len__ __dir__ __hash__ _is_view
 new_empty new_zeros new_ones new_full new_tensor""".split()
-_METADATA = {
+METADATA = {
     *(getattr(getattr(Tensor, name), access) for name in _PROPERTIES for access in ("__get__", "__set__")),
     *(getattr(Tensor, name) for name in _METHODS),
     *(torch.numel, torch.is_floating_point, torch.is_complex, torch._has_compatible_shallow_copy_type),
@@ -37,7 +37,7 @@ class Guard:
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func in _METADATA:
+        if func in METADATA:
             with _torch.unguarded():
                 return func(*args, **(kwargs or {}))
         return _touch(func, args, kwargs or {})
@@ -97,13 +97,40 @@ def _touch(func: Callable, args: tuple, kwargs: dict) -> Any:
         return func(*args, **kwargs)
 
 
+def _use_stand_in(op: Any, args: tuple, kwargs: dict) -> Any:
+    """For an operator that has reached a stand-in without passing the guard."""
+    with contextlib.ExitStack() as stack:
+        for tensor in _torch.tree_leaves((args, kwargs)):
+            if isinstance(tensor, Tensor) and _torch.is_marked(tensor):
+                if (slot := _stand_in.owner_of(tensor)) is None:
+                    raise _values_are_gone()
+                if isinstance(slot.param, Guard):
+                    stack.enter_context(_gathered([slot.param]))
+                if tensor is not slot.param:  # as after `tensor.data = param`, which means to share its memory
+                    with _torch.internal():
+                        tensor.data = slot.param.data
+        return op(*args, **kwargs)
+
+
+_INTERCEPTION = _torch.intercept_marked(_use_stand_in)
+
+
+def _values_are_gone() -> ZeroError:
+    return ZeroError(
+        "This parameter's values are gone: its stage-3 model was deleted. Keep the model, or call "
+        "engine.detach() before you drop it."
+    )
+
+
 def _load_piece(param: Tensor, stored: Stored) -> bool:
     """Loading a checkpoint needs neither the other ranks' pieces nor the rest of the file."""
     slot = SLOTS.get(id(param))
-    if slot is None or slot.bucket is None or slot.bucket.flat is not None or stored.shape != slot.place.shape:
+    if slot is None or slot.bucket is None or stored.shape != slot.place.shape:
         return False
     with _torch.internal():
-        slot.weight.copy_(piece_of(stored, slot.place))
+        slot.bucket.writes.load_piece(slot.place.local, piece_of(stored, slot.place))
+        if slot.bucket.flat is not None or slot.bucket.writes.diverged:  # those whole weights need the values too
+            return False
         torch.autograd.graph.increment_version(param)
     return True
 
@@ -113,11 +140,9 @@ def _gathered(params: Iterable[Any]) -> Iterator[contextlib.ExitStack]:
     with contextlib.ExitStack() as stack:
         for param in params:
             if (slot := SLOTS.get(id(param))) is None:
-                raise ZeroError(
-                    "This parameter's values are gone: its stage-3 model was deleted. Keep the model, or call "
-                    "engine.detach() before you drop it."
-                )
+                raise _values_are_gone()
             window = slot.owner.runtime.window
+            stack.enter_context(window.turn)
             stack.enter_context(window.touching(slot))
             if torch.is_grad_enabled() and window.push_hooks():
                 stack.callback(_torch.pop_saved_hooks)

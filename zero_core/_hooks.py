@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from . import _torch
+from ._buckets import exact_values
 from ._checkpoint._read import Stored
 from ._coordinator import Phase
 from ._errors import warn_once
@@ -47,6 +48,9 @@ def install(owner: "ShardedModel") -> contextlib.ExitStack:
             add(module.register_load_state_dict_pre_hook(Hook(_load_masters, owner)))
         if config.param_dtype and isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
             add(module.register_forward_pre_hook(Hook(_match_norm_input))) if module.weight.is_cpu else None
+    if config.param_dtype is not None and takes_hooks(model) and "_apply" not in vars(model):
+        vars(model)["_apply"] = _Apply(owner)
+        undo.callback(vars(model).pop, "_apply", None)
     if config.stage == 3:
         _install_stage_3(owner, undo)
     for module in filter(takes_hooks, (model, *model.children())):  # a training step may bypass the model itself
@@ -70,6 +74,27 @@ def _before_model(owner: "ShardedModel", is_entry: bool, module: nn.Module, args
     if not any(needs_cast(leaf) for leaf in _torch.tree_leaves((args, kwargs))):
         return None  # the caller's own lists and dicts go through
     return _torch.tree_map_only(Tensor, lambda x: x.to(dtype) if needs_cast(x) else x, (args, kwargs))
+
+
+class _Apply:
+    """After `model.to(torch.float32)` the weights hold their masters, not what 16 bits had kept of them."""
+
+    def __init__(self, owner: "ShardedModel") -> None:
+        self.owner = owner
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        model, wire = self.owner.model, self.owner.runtime.wire
+        sizes = {slot: slot.param.itemsize for slot in self.owner.slots if slot.bucket}
+        result = type(model)._apply(model, *args, **kwargs)
+        widened = [slot for slot, size in sizes.items() if size < min(slot.param.itemsize, slot.master.itemsize)]
+        if widened and (wire.parent is None or _torch.group_exists(wire.parent)):
+            with _torch.internal():
+                for slot, value in exact_values(widened):
+                    slot.param.data.copy_(value)
+        return result
+
+    def __reduce__(self) -> tuple:
+        return functools.partial, (type(self.owner.model)._apply, self.owner.model)
 
 
 def _match_norm_input(module: Any, args: tuple) -> Any:

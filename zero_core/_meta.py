@@ -49,6 +49,9 @@ def initialise(owner: "ShardedModel", blanks: set[Tensor], init: Callable[[nn.Mo
             _reset(owner.model, blanks, None, set())
     owner.runtime.coordinator.meet("the initialisation of a model from the meta device")
     owner.runtime.window.release_all()
+    with _torch.internal():
+        for bucket in {slot.bucket for slot in owner.slots if slot.bucket and slot.bucket.unit}:
+            bucket.writes.settle()
     if init is None:
         _refuse_blanks(owner, blanks)
 

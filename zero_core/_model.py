@@ -14,12 +14,14 @@ from torch.optim import Optimizer
 
 from . import _hooks, _meta, _torch
 from ._buckets import exact_values
+from ._buffers import BufferBroadcast
 from ._coordinator import Phase
 from ._diagnosis import describe
 from ._errors import ZeroError
 from ._gradients import whole_gradient
 from ._placement import cast_newcomers, place
 from ._runtime import Runtime
+from ._sharded import Sharded
 from ._slots import SLOTS, Slot
 from ._window import Unit
 from .config import ZeroConfig
@@ -52,6 +54,7 @@ class ShardedModel:
         self.casts_inputs = config.param_dtype is not None  # until the user casts the model
         self.scanned = False  # by a forward, since the last backward or step
         self.hooks = contextlib.ExitStack()
+        self.buffers: BufferBroadcast | None = None
         self.module_ids: set[int] = set()
         self.grown = True
         MODELS.add(self)
@@ -76,6 +79,7 @@ class ShardedModel:
         """Takes in the model, straight from the buckets of the engines that it replaces. All ranks call it."""
         runtime = self.runtime
         runtime.gradients.settle()
+        runtime.fence.switch_on()
         runtime.coordinator.meet("shard()")
         runtime.window.release_all()
         starts_blank = self._agree_on_model()
@@ -172,6 +176,7 @@ class ShardedModel:
         self.slots.sort(key=lambda slot: (not slot.id, slot.id or order.get(slot.param, -1)))
 
     def before_forward(self) -> None:
+        self.runtime.fence.start_of_forward()
         for optimizer in self.optimizers:
             optimizer.recover()
         for offload in self.runtime.offloads.values():
@@ -191,6 +196,7 @@ class ShardedModel:
     def _relayout(self, cast: bool = True) -> None:
         self.runtime.gradients.publish()
         self.runtime.window.release_all()
+        self._undo_lone_casts()
         self.scan(search=True)
         changed = [slot for slot in self.slots if not slot.id or slot.departed()]
         self._require_equal("parameters", [f"{s.name} {list(s.param.shape)} {s.param.dtype}" for s in changed])
@@ -215,27 +221,47 @@ class ShardedModel:
         self.units = {module: unit for module, unit in self.units.items() if unit.buckets}
         self.hooks.close()
         self.hooks = _hooks.install(self)
+        self.buffers = BufferBroadcast(self.model) if self.config.broadcast_buffers else None
+
+    def _undo_lone_casts(self) -> None:
+        """A cast to the stored dtype does nothing to an unsharded model, so a rank may make it without the rest."""
+        cast = [s for s in self.slots if s.bucket and s.bucket.dtype != s.param.dtype == s.stored]
+        everywhere = set.intersection(*map(set, self.runtime.wire.exchange([slot.id for slot in cast])))
+        for slot in cast:
+            if slot.id not in everywhere:
+                assert slot.bucket is not None
+                param, grad = slot.param, slot.param.grad
+                slot.set_master(param.data)
+                param.grad = None
+                param.data = param.data.to(slot.bucket.dtype)
+                param.grad = grad if grad is None or isinstance(grad, Sharded) else grad.to(param.dtype)
+                slot.watch()
+                self.casts_inputs = True
 
     def bring_home(self, slots: list[Slot]) -> dict[Slot, tuple[Tensor, Tensor]]:
         """Makes the pieces current: takes in every write and every assignment to `param.data`.
 
         Returns the assigned tensors that the user still holds, each with the view of the bucket that it is to follow.
         """
-        self.runtime.window.release_all()
         away = [slot for slot in slots if not slot.at_home()]
+        for bucket in {slot.bucket for slot in slots if slot.bucket and slot.bucket.unit}:
+            bucket.writes.settle()
         sharing = Counter(_torch.storage_id(slot.param) for slot in away)
-        held = {slot for slot in away if _torch.holders(slot.param) > sharing[_torch.storage_id(slot.param)]}
+        held = {slot for slot in away if slot.memory_is_held(sharing[_torch.storage_id(slot.param)])}
         guests = {slot: slot.param.data for slot in held}
-        buckets = {slot.bucket for slot in slots if slot.bucket}
         for slot in away:
             assert slot.bucket is not None
             slot.bucket.open_own_part()
             slot.come_home(force=True)
         views = {slot: (guest, slot.param.data) for slot, guest in guests.items()}
-        for bucket in {slot.bucket for slot in away if slot.bucket and slot.bucket.unit and not slot.bucket.unit.pins}:
-            self.runtime.window.drop(bucket)
-        for bucket in buckets:
-            bucket.write_back()
+        for bucket in {slot.bucket for slot in away if slot.bucket and slot.bucket.unit}:
+            bucket.writes.settle()
+            if not bucket.unit.pins:  # type: ignore[union-attr]
+                self.runtime.window.drop(bucket)
+        for slot in slots:
+            if slot.loaded is not None:
+                slot.master.copy_(slot.exact_piece())
+                slot.loaded = slot.bucket.rounded = None  # type: ignore[union-attr]
         return views
 
     # Leaving

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -35,6 +35,8 @@ _LANDINGS = 5  # buckets of gradients on their way out, which is how far the hos
 _AHEAD = 3  # batches that wait for the CPU
 _BUFFERS = 7  # for their weights, which stay until the link has taken them
 _TENSORS = ("master", "weight", "grad", "exp_avg", "exp_avg_sq")
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -136,7 +138,7 @@ class Offload:
         cpu = ThreadPoolExecutor(1, "plain_zero_update", self._start_thread, (torch.get_num_threads(),))
         claimed: deque[tuple[Callable[[], None], _Claimed]] = deque()
         try:
-            for job in [jobs[~(turn // 2) if turn % 2 else turn // 2] for turn in range(len(jobs))]:
+            for job in from_both_ends(jobs):
                 while job.left:
                     lanes = lanes if self._feed(lanes, batches, start) else []
                     while batches and len(claimed) < _AHEAD:
@@ -226,6 +228,11 @@ class Offload:
         self._returned[claimed.buffer] = self.inward.last
         claimed.job.left -= 1
         claimed.job.marks.append(self.inward.last)
+
+
+def from_both_ends(items: list[T]) -> list[T]:
+    """The first, the last, the second, and so on: the order in which the device and the CPU finish their buckets."""
+    return [items[-1 - turn // 2] if turn % 2 else items[turn // 2] for turn in range(len(items))]
 
 
 def _untouched(buckets: list[Bucket]) -> set[Bucket]:

@@ -1,11 +1,8 @@
 """Converts an optimizer in place: its `step()` agrees with the other ranks, updates the shards and shares them."""
 
 import functools
-import sys
-import traceback
 import weakref
 from collections.abc import Callable, Iterable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -14,39 +11,44 @@ from torch.optim import Optimizer
 
 import zero_kernels
 
-from . import _host, _torch
-from ._buckets import Bucket
-from ._collectives import Pending
-from ._diagnosis import describe
+from . import _host, _optimizer_methods, _torch
 from ._errors import ZeroError, announce
 from ._model import ShardedModel
 from ._optimizer_kinds import Sharding, sharding_of
 from ._optimizer_state import OptimizerState
+from ._runtime import Runtime
 from ._slots import SLOTS, Slot
-from ._updates import Item, Loan, Work, can_fuse, fused_adam
+from ._step import StepProtocol
+from ._updates import Loan, Work, can_fuse, fused_adam, fused_order, together
 
 CONVERTED: weakref.WeakValueDictionary[int, "ShardedOptimizer"] = weakref.WeakValueDictionary()  # by id()
 
 
 class ShardedOptimizer:
-    on_loan = 0  # while parameters are lent, optimizers that wrap or extend one another run as plain ones
-
     def __init__(self, optimizer: Optimizer, model: ShardedModel) -> None:
         self.optimizer, self.runtime = optimizer, model.runtime
+        self.id = self.runtime.coordinator.register(self)
         self.models: list[ShardedModel] = []
         sharding = sharding_of(optimizer, self.runtime.wire.world)
         self.state = OptimizerState(optimizer, sharding or Sharding.REPLICATED, self.runtime)
-        self._label = f"step() of {type(optimizer).__name__} #{self.state.id}"
+        self._protocol = StepProtocol(self.state, self.models, self.id)
         self._loan: Loan | None = None
-        self._guests: dict[Slot, tuple[Tensor, Tensor]] = {}
-        self.caught_in: FrameType | None = None  # the first step() of an optimizer that was never added
-        self._patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+        self.in_own_step = False  # as against that of the optimizer's class, which `_step_hooks` catches
+        self.caught: Any = None  # a call of the latter that is under way
+        self._patched = _torch.patched_step(optimizer)
         self._bare_step = _torch.bare_step(optimizer)
-        self._undo = _torch.replace_step(optimizer, self.step)
+        self._step_with_hooks = _torch.with_step_hooks(optimizer, self._step)
+        if self._patched is not None and _torch.has_step_hooks(optimizer):
+            self._undo = _torch.replace_step(optimizer, self._patched_step)
+        else:
+            self._bare_step = self._patched or self._bare_step
+            self._undo = _torch.replace_step(optimizer, self._own_step)
         self.state.install(self._undo)
+        _optimizer_methods.install(optimizer, self._undo)
         vars(optimizer)["add_param_group"] = self._add_param_group
         self._undo.callback(vars(optimizer).pop, "add_param_group")
         CONVERTED[id(optimizer)] = self
+        self.runtime.optimizers.add(self)
         if sharding is None and self.runtime.wire.world > 1 and self.runtime.wire.rank == 0:
             announce(
                 f"{type(optimizer).__name__} is not a known optimizer, so every rank keeps all its state and updates "
@@ -91,7 +93,8 @@ class ShardedOptimizer:
             self.state.make_whole(params, device)
         if not self.models:
             self._undo.close()
-            del CONVERTED[id(self.optimizer)]
+            CONVERTED.pop(id(self.optimizer), None)
+            self.runtime.optimizers.discard(self)
 
     def _add_param_group(self, group: dict) -> None:
         type(self.optimizer).add_param_group(self.optimizer, group)
@@ -102,38 +105,76 @@ class ShardedOptimizer:
 
     # The step
 
-    def step(self, *args: Any, **kwargs: Any) -> Any:
+    def _own_step(self, *args: Any, **kwargs: Any) -> Any:
+        outer, self.in_own_step = self.in_own_step, True
+        try:
+            return self._step_with_hooks(*args, **kwargs)
+        finally:
+            self.in_own_step = outer
+
+    def _patched_step(self, *args: Any, **kwargs: Any) -> Any:
+        """The user's function sees the model as under DDP. Its call of the class's step is caught by `_step_hooks`."""
+        assert self._patched is not None
+        if not Loan.open:
+            self.is_sharded()
+        try:
+            return self._patched(*args, **kwargs)
+        except Exception as error:
+            if self.caught is not None:
+                self.take_back(failure=error)
+            raise
+
+    def is_sharded(self) -> bool:
+        """If none of its models is any more, its state is made whole, and it is a plain optimizer again."""
+        if self.models or self._rejoin():
+            return True
+        self._make_plain(set(self.params()))
+        return False
+
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
         self.recover()
-        if ShardedOptimizer.on_loan:
-            return self._bare_step(*args, **kwargs)
-        if not self.models and not self._rejoin():
-            self._make_plain(set(self.params()))
+        if Loan.open or not self.is_sharded():
             return self._bare_step(*args, **kwargs)
         args, kwargs, loss = self.take_closure(args, kwargs)
-        work = self.agree()
-        with _host.all_threads(any(bucket.offloaded for bucket in work)), _torch.profiled("update"):
-            return self._update(work, loss, args, kwargs)
+        with self.runtime.coordinator.turn:
+            return self._update(self.agree(), loss, args, kwargs)
+
+    def step_for_others(self, notes: list[Any]) -> None:
+        """On a rank that has run out of data: its shards are still to be updated."""
+        self._update(self._protocol.agreed_work(self._members(), notes), None, (), {})
+        self.drop_used_gradients()
+
+    def drop_used_gradients(self) -> None:
+        """As the ranks that go on will have done before their next backward."""
+        if self._protocol.has_used_gradients():
+            for param in self.params():
+                param.grad = None
 
     def _update(self, work: Work, loss: Any, args: tuple, kwargs: dict) -> Any:
         all_fp32 = all(item.slot.master.dtype == torch.float32 for items in work.values() for item in items[:1])
-        if all_fp32 and can_fuse(self.state) and not self._patched:
-            with _torch.internal():
-                self._share(work, fused_adam(self.state, work) if work else ())
-            return loss
-        self.lend(work)
-        try:
-            result = self._bare_step(*args, **kwargs)
-        except BaseException:
-            self.take_back(updated=False)
-            raise
-        self.take_back()
-        return result
+        with _host.all_threads(any(bucket.offloaded for bucket in work)), _torch.profiled("update"):
+            if all_fp32 and can_fuse(self.state) and not self._patched:
+                with _torch.internal():
+                    self._protocol.make_adam_state(work)
+                    self._protocol.share(work, fused_adam(self.state, work), lambda: fused_order(work))
+                return loss
+            try:
+                self.lend(work)
+                result = self._bare_step(*args, **kwargs)
+            except Exception as error:
+                self.take_back(failure=error)
+                raise
+            except BaseException:
+                self.cancel_loan()
+                raise
+            self.take_back()
+            return result
 
     def recover(self) -> None:
         """Ends the loan of a caught step that raised, for which no hook runs."""
-        if self.caught_in and not any(frame is self.caught_in for frame, _ in traceback.walk_stack(None)):
-            self.caught_in = None
-            self.take_back(updated=False)
+        if self.caught is not None and self.caught.has_ended():
+            self.caught.close()
+            self.cancel_loan()
 
     def _rejoin(self) -> bool:
         """Its model was sharded again without it."""
@@ -148,6 +189,7 @@ class ShardedOptimizer:
         if closure is None:
             return args, kwargs, None
         if self.state.sharding is Sharding.REPLICATED:  # it may call it several times, at weights of its choice
+            self._protocol.calls_closure = True
             stand_in: Callable = functools.partial(self._between_loans, closure)
         else:
             with torch.enable_grad():
@@ -174,73 +216,35 @@ class ShardedOptimizer:
 
     def agree(self) -> Work:
         """Waits for the other ranks, and returns what they all are to update."""
-        runtime, members = self.runtime, self._members()
-        runtime.gradients.settle(self._models_of([slot.param for _, slot in members]))
-        runtime.coordinator.meet(self._label)
-        with _torch.internal():
-            members = [member for member in members if member[1].trainable]
-            slots = [slot for _, slot in members]
-            if len(set(slots)) < len(slots):
-                twice = next(slot.name for slot in slots if slots.count(slot) > 1)
-                raise ZeroError(
-                    f"{twice} is in the optimizer twice. List a tied parameter once, as model.parameters() does."
-                )
-            self._require_same_groups(members)
-            grads = runtime.gradients.checked(slots)
-            self._guests = self.models[0].bring_home(slots)
-            work: Work = {}
-            for (group, slot), grad in zip(members, grads):
-                if grad is not None or self.state.sharding is Sharding.REPLICATED:
-                    assert slot.bucket is not None
-                    self.state.shard(slot)
-                    work.setdefault(slot.bucket, []).append(Item(slot, group, grad))
-        return work
-
-    def _require_same_groups(self, members: list[tuple[dict, Slot]]) -> None:
-        if self.runtime.wire.world == 1:
-            return
-        rates = [group.get("lr") for group in self.optimizer.param_groups]
-        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
-        summary = f"groups of {sizes} tensors, lr {[None if isinstance(lr, Tensor) else lr for lr in rates]}"
-        reports = self.runtime.wire.exchange((summary, hash(tuple(slot.id for _, slot in members))))
-        if len(set(reports)) > 1:
-            raise ZeroError(
-                f"The ranks' optimizers differ ({describe([summary for summary, _ in reports])}). They need the same "
-                "parameters in the same order, and the same learning rates: step schedulers on every rank, and "
-                "average a metric over the ranks before it drives one."
-            )
+        _optimizer_methods.write_back()
+        members = self._members()
+        self.runtime.gradients.settle(self._models_of([slot.param for _, slot in members]))
+        return self._protocol.agreed_work(members, self._protocol.meet(members))
 
     def lend(self, work: Work) -> None:
+        self._loan = Loan(self.state, work)
+        Loan.open += 1
         with _torch.internal():
-            self._loan = Loan(self.state, work)
-        ShardedOptimizer.on_loan += 1
+            self._loan.start()
 
-    def take_back(self, updated: bool = True) -> None:
+    def take_back(self, failure: Exception | None = None) -> None:
+        """Ends the loan and shares the new weights. After a `failure` too, or the others would wait for it."""
+        loan = self._loan
+        if loan is None or not (loan.started or self.state.sharding is Sharding.ELEMENTWISE):
+            self.cancel_loan()  # the others are in the middle of collectives that this rank cannot take up again
+            return
+        self._loan = None
+        Loan.open -= 1
+        with _torch.internal():
+            self._protocol.hyperparameters.after_step()
+            self._protocol.share(loan.work, loan.collect(), lambda: list(together(loan.work)), failure)
+
+    def cancel_loan(self) -> None:
         if (loan := self._loan) is not None:
             self._loan = None
-            ShardedOptimizer.on_loan -= 1
+            Loan.open -= 1
             with _torch.internal():
-                self._share(loan.work, loan.collect()) if updated else loan.end()
-
-    def _share(self, work: Work, updates: Iterable[list[Bucket]]) -> None:
-        """Gathers new weights wherever a rank holds old ones. Afterwards a rank alone may use those."""
-        held = {bucket.id for bucket in work if bucket.unit and bucket.flat is not None}
-        if any(bucket.unit for bucket in work):
-            held = held.union(*self.runtime.wire.exchange(held))
-        gathers: list[Pending | Bucket] = []
-        for buckets in updates:
-            if resident := [flat for bucket in buckets if bucket.unit is None and (flat := bucket.flat) is not None]:
-                gathers.append(self.runtime.wire.shards.all_gather_(*resident))
-            for bucket in buckets:
-                if bucket.id in held:
-                    bucket.share(keep=bucket.flat is not None)
-        for pending in [*gathers, *work]:
-            pending.wait()
-        while self._guests:  # back to the memory that the user gave them
-            slot, (guest, updated) = self._guests.popitem()
-            slot.param.__class__, slot.data = slot.cls, None
-            slot.param.data = guest.copy_(updated)
-        torch.autograd.graph.increment_version([s.param for items in work.values() for s, _, grad in items if grad])
+                loan.end()
 
 
 def convert(optimizer: Optimizer, model: ShardedModel) -> ShardedOptimizer:
@@ -254,25 +258,18 @@ def convert(optimizer: Optimizer, model: ShardedModel) -> ShardedOptimizer:
     return converted
 
 
-# An optimizer that was never shown to the engine is converted when it first steps. That call is already on its way
-# into the optimizer's own code, so these global hooks put a loan around it.
+def join_until_all_run_out(runtime: Runtime, note: Any) -> Any:
+    """For a rank that has run out of data. It returns the `note` of the rank that went on for longest."""
+    steps_for_others = 0
 
+    def take_part(optimizer: ShardedOptimizer, notes: list[Any]) -> None:
+        nonlocal steps_for_others
+        steps_for_others += 1
+        optimizer.step_for_others(notes)
 
-def before_any_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-    if ShardedOptimizer.on_loan or id(optimizer) in CONVERTED:
-        return None
-    slots = (SLOTS.get(id(param)) for group in optimizer.param_groups for param in group["params"])
-    if (slot := next((slot for slot in slots if slot and slot.trainable), None)) is None:
-        return None
-    converted = convert(optimizer, slot.owner)
-    rest, kwargs, _ = converted.take_closure(args[1:], kwargs)
-    converted.lend(converted.agree())
-    converted.caught_in = sys._getframe(1)
-    return (args[0], *rest), kwargs
-
-
-def after_any_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
-    converted = CONVERTED.get(id(optimizer))
-    if converted is not None and converted.caught_in is sys._getframe(1):  # not that of a nested super().step()
-        converted.caught_in = None
-        converted.take_back()
+    runtime.gradients.settle()
+    for optimizer in runtime.optimizers:
+        optimizer.drop_used_gradients()
+    runtime.coordinator.join(take_part)
+    counts = runtime.wire.exchange(steps_for_others)
+    return runtime.wire.send_to_all(note, counts.index(min(counts)))

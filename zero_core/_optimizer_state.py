@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections import Counter
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +34,7 @@ class OptimizerState:
         self._owners: dict[Tensor, int] = {}
         self._wire = runtime.wire.shards  # each replica has owners of its own
         self._loads = [0] * self._wire.world
-        self._made: Counter[int] = Counter()
+        self._made: defaultdict[int, int] = defaultdict(int)
         self._incoming: dict = {}
         self._lazily: Callable[[Piece], Sharded] | None = None
 
@@ -56,6 +57,11 @@ class OptimizerState:
         self._made[slot.id] += 1
         self.runtime.ledger.enter(piece, slot.id, self.id, self._made[slot.id])
         return Sharded.over(piece, local.dtype)
+
+    def after_failure(self) -> None:
+        """The ranks have made different numbers of tensors, so they start to count afresh from the same number."""
+        counts = self.runtime.wire.exchange(max(self._made.values(), default=0))
+        self._made = defaultdict(functools.partial(int, max(counts)))
 
     def shard(self, slot: Slot) -> None:
         """Cuts down whatever is whole, or in the pieces of an earlier layout."""

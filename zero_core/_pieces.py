@@ -7,13 +7,14 @@ Each piece therefore carries a hash of its history, which the ranks compare befo
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import zero_kernels
 
+from . import _torch
 from ._coordinator import Phase
 from ._errors import ZeroError
 from ._layout import Place, length
@@ -25,12 +26,34 @@ if TYPE_CHECKING:
 Edit = tuple[str, tuple, dict]  # an in-place aten operator and its arguments after the first
 
 
+class _Source(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    version: int
+
+    def was_written(self) -> bool:
+        return (tensor := self.tensor()) is not None and _torch.version(tensor) != self.version
+
+
+class _Copy(NamedTuple):
+    """It is held, because the user may write and let go. NumPy bumps no version, so its values are compared."""
+
+    tensor: Tensor
+    checksum: int
+
+    def was_written(self) -> bool:
+        return _checksum(self.tensor) != self.checksum
+
+
+def _checksum(dense: Tensor) -> int:
+    return zlib.crc32(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).cpu().numpy())  # type: ignore[arg-type]
+
+
 class Piece:
     """Refers to no slot or engine: `param.grad` holds it from C++, where Python could not collect the cycle."""
 
     # Each step makes a piece for every gradient.
-    __slots__ = """runtime place dtype device grad_of key local factor unsent norm history edits contributed source
-        offloaded landed local_norm __weakref__""".split()
+    __slots__ = """runtime place dtype device grad_of key local factor unsent norm history edits contributed aliases
+        views offloaded landed local_norm __weakref__""".split()
 
     def __init__(
         self, runtime: "Runtime", place: Place, dtype: torch.dtype, device: torch.device, grad_of: int | None = None
@@ -46,10 +69,19 @@ class Piece:
         self.history = 0
         self.edits: tuple[tuple[int, Edit | None], ...] = ()  # since the last reduction; None if not repeatable
         self.contributed = False
-        self.source: tuple[weakref.ref, int] | None = None  # the user's tensor that it replaced, and its version
+        self.aliases: tuple[_Source | _Copy, ...] = ()  # tensors that would share its memory in plain PyTorch
+        self.views: tuple[weakref.ref, ...] = ()  # the sharded tensors over it, other than `.grad` itself
         self.offloaded = False  # a gradient whose `local` is in host memory, although it reports `device`
         self.landed: Mark | None = None  # the end of the copy that fills `local`
         self.local_norm: tuple[Tensor, Mark] | None = None  # the 2-norm of `local`, taken on its way there
+
+    def note_source(self, tensor: Tensor) -> None:
+        """The user has assigned `tensor` to the gradient, and its values were copied."""
+        self.aliases += (_Source(weakref.ref(_torch.base(tensor)), _torch.version(tensor)),)
+
+    def note_copy(self, copy: Tensor) -> None:
+        """The user is given a dense `copy` of the whole gradient, in place of a view."""
+        self.aliases += (_Copy(copy, _checksum(copy)),)
 
     def raw(self) -> Tensor:
         if self.local is None:
@@ -89,7 +121,8 @@ class Piece:
             self.local = self.local_norm = None
         else:
             self.values().zero_()
-        self.history, self.edits, self.norm, self.factor, self.contributed = 1, (), None, None, False
+        self.history, self.edits, self.norm, self.factor, self.contributed = 0, (), None, None, False
+        self.aliases = tuple(alias for alias in self.aliases if isinstance(alias, _Source))
 
     def edited(self, signature: str, edit: Edit | None) -> None:
         self.norm = None
@@ -153,8 +186,9 @@ class Ledger:
         if None in verdicts:
             raise ZeroError(
                 f"The ranks hold pieces of different versions of {name(verdicts.index(None))}: between backward and "
-                "this point they did not zero, clip or edit it alike. Make the same calls on every rank. A rank with "
-                "nothing to train on can run backward on a zero loss, such as 0 * next(model.parameters()).sum()."
+                "this point they did not zero, clip or edit it alike. Make the same calls on every rank, with the "
+                "same bounds and factors. A rank with nothing to train on can run backward on a zero loss, such as "
+                "0 * next(model.parameters()).sum()."
             )
         for piece, edits in zip(pieces, verdicts):
             if piece and edits and not piece.edits:

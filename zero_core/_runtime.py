@@ -1,10 +1,6 @@
 """What all sharded models on one process group share."""
 
-import atexit
-import contextlib
 import os
-import sys
-import time
 import weakref
 from concurrent.futures import Future
 
@@ -15,18 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from . import _torch
 from ._collectives import Wire
 from ._coordinator import Coordinator
-from ._diagnosis import leave_word
-from ._errors import ZeroError
+from ._fence import Fence
 from ._gradients import Gradients
 from ._offload import Offload
 from ._pieces import Ledger
 from ._window import Window
 from .config import ZeroConfig
-
-_EXIT_WAIT = 60.0  # seconds
-# Gloo's threads free a collective's tensors just after it ends, with nothing to wait on. They need the GIL for that,
-# and one that is still asking for it when Python shuts down aborts the process.
-_EXIT_PAUSE = 0.1
 
 
 class Runtime:
@@ -40,6 +30,8 @@ class Runtime:
         self.background_wire = Wire(group)  # for the thread that saves
         self.saving: Future[None] | None = None
         self.models: weakref.WeakSet = weakref.WeakSet()
+        self.optimizers: weakref.WeakSet = weakref.WeakSet()  # their state may stay sharded after their models leave
+        self.fence = Fence(self.coordinator, has_shards=lambda: bool(self.models or self.optimizers))
 
     def offload(self, device: torch.device) -> Offload:
         return self.offloads.get(device) or self.offloads.setdefault(device, Offload(device))
@@ -78,20 +70,3 @@ def known_runtimes() -> list[Runtime]:
     for key in [key for key in _runtimes if key[0] is not None and not _torch.group_exists(key[0])]:
         del _runtimes[key]
     return list(_runtimes.values())
-
-
-@atexit.register
-def _serve_until_all_exit() -> None:
-    """A script may end with `if rank == 0: save(model)`, for which rank 0 needs the others' shards."""
-    for runtime in known_runtimes():
-        if (error := getattr(sys, "last_value", None)) is not None:  # this rank is dying of it
-            leave_word(
-                runtime.wire, runtime.wire.activity if isinstance(error, ZeroError) else f"raised {error!r:.200}"
-            )
-        elif runtime.models:
-            with contextlib.suppress(ZeroError, RuntimeError, ValueError):
-                # Short, because the others may be stuck in a collective that only this rank's exit will break.
-                runtime.wire.set_timeout(min(_EXIT_WAIT, runtime.wire.timeout.total_seconds()))
-                runtime.coordinator.meet("the end of the program")
-    if any(runtime.wire.world > 1 for runtime in known_runtimes()):
-        time.sleep(_EXIT_PAUSE)

@@ -5,6 +5,7 @@ this rank's piece of what it wrote, so it is slower but never wrong. Views are l
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ class Sharded(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         if not (isinstance(value, Sharded) and value.piece is self.piece and value.is_whole):
-            self.copy_(value.detach())
+            _rebind(self, value)
 
     # What would look at memory directly.
 
@@ -68,10 +69,20 @@ class Sharded(Tensor):
         return self.clone().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.clone().numpy(force=force)
+        return self._in_place_of_itself().numpy(force=force)
 
     def cpu(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.clone().cpu(*args, **kwargs)
+        return self._in_place_of_itself().cpu(*args, **kwargs)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._in_place_of_itself(on_any_device=True).__dlpack__(*args, **kwargs)
+
+    def _in_place_of_itself(self, on_any_device: bool = False) -> Tensor:
+        """A copy, for a call that shares a plain tensor's memory. The step refuses if it has been written to."""
+        copy = self.clone()
+        if self.piece.grad_of is not None and (on_any_device or copy.is_cpu):
+            self.piece.note_copy(copy)
+        return copy
 
 
 _torch.allow_foreach(Sharded)
@@ -88,10 +99,10 @@ def _settled(tensors: Sequence[Any], edit: bool = False) -> list[Piece] | None:
 
 
 def _checksums(piece: Piece, operands: list) -> list[complex]:
-    """Shows it when ranks edit a gradient with different tensors. Scalars are left out: clipping must not wait."""
+    """Shows it when ranks edit a gradient with different tensors."""
     if piece.grad_of is None or piece.runtime.wire.world == 1:
         return []
-    return [t.sum().item() for t in operands if isinstance(t, Tensor) and not isinstance(t, Sharded) and t.ndim]
+    return [t.sum().item() for t in operands if isinstance(t, Tensor) and not isinstance(t, Sharded)]
 
 
 def _on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
@@ -117,6 +128,8 @@ def _on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
             piece.runtime.gradients.before_edit([piece])
     plain_args, plain_kwargs = _torch.tree_map_only(Sharded, gather, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
+    if op.is_view and args[0].piece.grad_of is not None:  # one that `_view` cannot make lazy
+        args[0].piece.note_copy(wholes[args[0].piece])
     if op.namespace == "c10d":
         _torch.wait_for(result)
     for piece in edited:
@@ -129,12 +142,54 @@ def _on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
 
 def _view(op: Any, tensor: Sharded, *args: Any, **kwargs: Any) -> Any:
     if op in (aten.detach.default, aten.alias.default):
-        return Sharded.over(tensor.piece, tensor.dtype, tensor)
+        return _view_over(tensor, tensor)
     outline = torch.empty(tensor.piece.place.numel, dtype=tensor.dtype, device="meta")
     views = op(outline.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), *args, **kwargs)
     if any(v.dtype != tensor.dtype or v.is_conj() or v.is_neg() for v in _torch.tree_leaves(views)):
         return NotImplemented
-    return _torch.tree_map_only(Tensor, lambda view: Sharded.over(tensor.piece, tensor.dtype, view), views)
+    return _torch.tree_map_only(Tensor, functools.partial(_view_over, tensor), views)
+
+
+def _view_over(base: Sharded, geometry: Tensor) -> Sharded:
+    piece = base.piece
+    view = Sharded.over(piece, base.dtype, geometry)
+    if piece.grad_of is not None or piece.views:
+        piece.views = (*(older for older in piece.views if older() is not None), weakref.ref(view))
+    return view
+
+
+def _rebind(target: Sharded, value: Tensor) -> None:
+    """`grad.data = value`. Earlier views keep the old values; `value` and its views now follow the gradient."""
+    piece = target.piece
+    if piece.grad_of is not None and target.is_whole:
+        _leave_views_behind(target)
+    target.copy_(value.detach())
+    if piece.grad_of is None:
+        return
+    if not isinstance(value, Sharded):
+        piece.note_source(value)
+    elif value.is_whole and value.piece.place is piece.place and value.piece.grad_of is None and value.piece.views:
+        piece.views, value.piece.views = (*piece.views, *value.piece.views), ()
+        for view in _alive(piece.views):
+            view.piece = piece
+
+
+def _leave_views_behind(target: Sharded) -> None:
+    piece = target.piece
+    with _torch.internal():
+        _settled([target], edit=True)
+        piece.aliases = ()
+        if views := [view for view in _alive(piece.views) if view is not target]:
+            old = Piece(piece.runtime, piece.place, piece.dtype, piece.device)
+            old.local = piece.values().clone()
+            old.views, piece.views = tuple(map(weakref.ref, views)), ()
+            piece.runtime.ledger.enter(old, *piece.key or (), *piece.stamp())
+            for view in views:
+                view.piece = old
+
+
+def _alive(views: Sequence[weakref.ref]) -> list[Sharded]:
+    return [view for reference in views if (view := reference()) is not None]
 
 
 def _norms(op: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
@@ -176,11 +231,15 @@ def _scale(op: Any, tensors: Any, factor: Tensor) -> Any:
     edit: Edit = ("mul_", (factor,), {})
     products: dict[tuple, tuple] = {}
     wide = factor.dtype == torch.float64
+    signature = f"scale {factor.item()}" if factor.is_cpu else "scale"  # a GPU's is compared later, by `_audit`
+    for runtime in {piece.runtime for piece in pieces}:
+        if not factor.is_cpu and not runtime.gradients.short_norm:
+            runtime.gradients.factors.append(factor)
     for piece in pieces:
         if piece.runtime.gradients.short_norm:  # its factor is wrong, so it is given the others', as an idle rank is
             piece.contributed = False
             continue
-        piece.edited("scale", edit)
+        piece.edited(signature, edit)
         if wide and piece.dtype == torch.float64:  # the kernels take only fp32 factors
             (values := piece.values()).mul_(factor.to(values.device))
             continue
@@ -204,6 +263,7 @@ def _unscale(op: Any, tensors: Sequence[Any], found_inf: Tensor, inv_scale: Tens
     if norms is NotImplemented:
         norms = [torch.linalg.vector_norm(tensor.float()) for tensor in ours]
     finite = bool(torch.stack(norms).isfinite().all())  # the scaler is about to wait for this anyway
+    ours[0].piece.runtime.gradients.unscaled = True
     if slot := SLOTS.get(ours[0].piece.grad_of or 0):
         _count_overflows(slot, finite, found_inf, inv_scale)
     if not finite:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from . import _torch
-from ._checkpoint._read import piece_of
-from ._coordinator import Phase
+from ._checkpoint._read import Stored, piece_of
 from ._layout import Place, dense_stride
+from ._writes import judged
 
 if TYPE_CHECKING:
     from ._buckets import Bucket
@@ -46,6 +46,7 @@ class Slot:
         self.assignments = 0  # to `param.data`, which change the values but not the version
         self.overflows = 0  # steps in a row that a scaler has skipped
         self.original: Tensor | None = None  # of a new parameter that was cast before it got a bucket
+        self.loaded: Tensor | None = None  # this rank's piece of what `load_state_dict` was given, until the step
         SLOTS[self.key] = self
         self.watch()
 
@@ -100,6 +101,14 @@ class Slot:
             return self.bucket is None
         return self.param.is_set_to(data) and (not self._address or self._address == data.data_ptr())
 
+    def memory_is_held(self, parameters: int = 1) -> bool:
+        """Whether anything but so many parameters uses the memory that was assigned to `param.data`."""
+        if _torch.holders(self.param) > parameters:
+            return True
+        # A released parameter holds no memory, and still means to share what it had. Ours is never resizable.
+        storage = self.param.untyped_storage()
+        return not storage.resizable() and any(o.alias() is storage and o.at_home() for o in SLOTS.values())
+
     def come_home(self, force: bool = False) -> None:
         """Takes the values of a parameter that is not at home into the bucket, which must be gathered.
 
@@ -116,47 +125,47 @@ class Slot:
         if storage is not None and self.place.numel and storage.data_ptr() != view.data_ptr():
             storage = self.storage = None  # moved
         if storage is not param.untyped_storage() or param.stride() != self.place.stride:
-            if not force and (storage is not None or _torch.holders(param) > 1):
+            if not force and (storage is not None or self.memory_is_held()):
                 return
             if storage is not None:
                 bucket.reallocate()
+            if bucket.unit is not None and not force:
+                bucket.writes.watch()
             self.place.in_bucket(bucket.flat).copy_(param)
             self.assignments += 1
         self.bind()
 
-    def exact_piece(self) -> Tensor:
-        if self.at_home():
-            return reconciled(self.master, self.weight)
-        return reconciled(self.master, self.place.flattened(self.param.data)[self.place.mine])
+    def exact_piece(self, weight: Tensor | None = None) -> Tensor:
+        """This rank's piece at master precision, given its piece of the weight if that is not the usual one."""
+        bucket = self.bucket
+        assert bucket is not None
+        if weight is None and not self.at_home():
+            weight = self.place.flattened(self.param.data)[self.place.mine]
+        elif weight is None:
+            weight = self.weight if bucket.writes.rewritten is None else bucket.writes.rewritten[self.place.local]
+        return judged(self.master, self.loaded, weight if self.loaded is None else weight.to(bucket.dtype))
 
     def set_master(self, whole: Tensor) -> None:
         """Keeps the full precision of a value that is about to be copied into the weight."""
         bucket = self.bucket
-        if bucket is not None and self.master.dtype != bucket.dtype and whole.shape == self.place.shape:
-            if bucket.unit is not None:
-                bucket.runtime.coordinator.fence(Phase.WRITE, "load_state_dict()")
+        if bucket is None or self.master.dtype == bucket.dtype or whole.shape != self.place.shape:
+            return
+        self.loaded = None
+        if isinstance(whole, Stored):  # every rank loads a checkpoint, and nobody undoes that
             self.master.copy_(piece_of(whole, self.place))
             bucket.rounded = None
-            if bucket.flat is not None:  # or the old weight would pass for a write
-                bucket.flat[bucket.own][self.place.local] = self.master
+        elif whole.itemsize > bucket.dtype.itemsize:
+            self.loaded = piece_of(whole, self.place).to("cpu", self.master.dtype, copy=True)
 
     def leave(self, value: Tensor) -> None:
         """Makes the parameter a plain one that holds `value`."""
         param = self.param
         param.__class__ = self.cls
         param.data = value.new_empty_strided(value.shape, dense_stride(value)).copy_(value) if self.bucket else value
-        self.bucket = self.data = self.storage = self.original = None
+        self.bucket = self.data = self.storage = self.original = self.loaded = None
         self.trainable = False
         for name in ("weight", "master", "stand_in"):
             vars(self).pop(name, None)
-
-
-def reconciled(master: Tensor, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """The master, except where the weight is not its rounding: there the user has written to the weight."""
-    if master is weight:
-        return master
-    weight = weight.to(master.device)
-    return torch.where(master.to(dtype or weight.dtype) == weight, master, weight)
 
 
 def _on_gradient(key: int, grads: tuple[Tensor | None]) -> tuple[None] | None:

@@ -28,6 +28,57 @@ def group_exists(group: Any) -> bool:
     return group in torch.distributed.distributed_c10d._world.pg_map
 
 
+def group_includes(group: Any, ranks: list[int]) -> bool:
+    members = torch.distributed.distributed_c10d._world.pg_group_ranks.get(group, ())
+    return len(members) >= len(ranks) and all(map(members.__contains__, ranks))
+
+
+def cpu_backend(group: Any) -> Any:
+    """It has the group's collectives, and they do not pass through the dispatcher."""
+    return group._get_backend(_CPU)
+
+
+_CPU = torch.device("cpu")
+_COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ reduce_ allgather_ _allgather_base_ allgather_coalesced_
+allgather_into_tensor_coalesced_ reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_ gather_ scatter_
+alltoall_ alltoall_base_ barrier monitored_barrier_""".split()
+
+
+@functools.cache
+def intercept_collectives(before: Callable[[Any, bool], None], before_shutdown: Callable[[Any], None]) -> Any:
+    """From now on each collective first calls `before` with its group, and whether the caller will block in it.
+
+    `destroy_process_group` shuts the groups down one by one, and calls `before_shutdown` for each.
+    """
+    library, key = torch.library.Library("c10d", "IMPL"), torch._C.DispatchKey.BackendSelect
+    below, group_class = torch._C._dispatch_keyset_full_after(key), torch.distributed.ProcessGroup
+
+    def intercept(op: Any) -> None:
+        names = [argument.name for argument in op._schema.arguments]
+        group_at = names.index("process_group")
+        async_at = names.index("async_op") if "async_op" in names else None
+
+        def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            # The dispatcher leaves out last arguments that have their default, which for async_op is True.
+            blocking = async_at is None or (async_at < len(args) and not args[async_at])
+            before(group_class.unbox(args[group_at]), blocking)
+            return op.redispatch(keys & below, *args, **kwargs)
+
+        library.impl(op, kernel, "BackendSelect", with_keyset=True)
+
+    for name in _COLLECTIVES:
+        intercept(getattr(torch.ops.c10d, name).default)
+
+    shut_down = group_class.shutdown
+
+    def shutdown(group: Any) -> None:
+        before_shutdown(group)
+        shut_down(group)
+
+    group_class.shutdown = shutdown  # type: ignore[method-assign, assignment]
+    return library  # the cache keeps it, and so the kernels, alive
+
+
 _groups_made: Counter[str] = Counter()
 
 
@@ -79,7 +130,7 @@ def active_saved_hooks() -> tuple[Callable, Callable] | None:
 
 def accumulator(param: Tensor) -> Any:
     """The node that adds into `param.grad`. It stays the same while it is held, also if the parameter is frozen."""
-    with unguarded(), torch.inference_mode(False), torch.enable_grad():
+    with unseen(), torch.inference_mode(False), torch.enable_grad():
         wanted = param.requires_grad
         param.requires_grad_(True)
         node = torch.autograd.graph.get_gradient_edge(param).node
@@ -217,6 +268,52 @@ def renew(param: nn.Parameter, data: Tensor) -> None:
     torch.utils.swap_tensors(param, fresh)
 
 
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Without a new version, so that a graph that has saved `tensor` can still run its backward."""
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data.copy_(values)
+
+
+# A dispatch key above autograd that torch reserves for torchdistx and has no kernels for. `.data = ` carries it over.
+_MARK_NAME = "DeferredInit"
+_MARK = torch._C._parse_dispatch_key(_MARK_NAME)
+_READS_NO_VALUES = "_has_compatible_shallow_copy_type is_set_to new_empty new_zeros new_ones new_full".split()
+
+
+class _Marker(Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
+def marked(tensor: Tensor) -> Tensor:
+    """An alias whose operators, and those of its own aliases, go to the function given to `intercept_marked`."""
+    keys, alias = torch._C.DispatchKeySet(_MARK), tensor.new_empty(0)
+    with torch._C._ExcludeDispatchKeyGuard(keys):
+        alias.data = make_wrapper(_Marker, (0,), dtype=tensor.dtype, device=tensor.device, _extra_dispatch_keys=keys)
+        return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def is_marked(tensor: Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(_MARK)
+
+
+def intercept_marked(on_use: Callable[[Any, tuple, dict], Any]) -> Any:
+    """Outside `internal`, that is. It lasts for as long as the result is held."""
+
+    def fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch._C._is_torch_function_all_disabled():
+            return on_use(op, args, kwargs)
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_MARK)):
+            return op(*args, **kwargs)
+
+    every_op, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    every_op.fallback(fallback, _MARK_NAME)
+    for name in _READS_NO_VALUES:
+        aten.impl(name, torch.library.fallthrough_kernel, _MARK_NAME)
+    return every_op, aten
+
+
 def has_hooks(param: Tensor) -> bool:
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks)
 
@@ -255,6 +352,17 @@ def offset_in_file(tensor: Tensor) -> int:
 # Modules
 
 
+def in_module_forward() -> bool:
+    """Whether this thread is inside the call of any module. Hooks could tell too, but would slow every forward."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return frame is not None
+
+
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+
 def own_tensors(module: nn.Module) -> Iterable[Tensor]:
     return [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
 
@@ -283,25 +391,52 @@ def is_compiled(module: nn.Module) -> bool:
 # Optimizers
 
 
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Wrappers often skip Optimizer.__init__, which sets them up."""
+    return hasattr(optimizer, "_optimizer_step_pre_hooks")
+
+
+def patched_step(optimizer: Optimizer) -> Callable | None:
+    """What the user has put in the place of the class's `step`. An LR scheduler's wrapper alone does not count."""
+    step = vars(optimizer).get("step")
+    inner = getattr(step, "__wrapped__" if hasattr(step, "_wrapped_by_lr_sched") else "__func__", None)
+    return None if inner is type(optimizer).step else step
+
+
 def bare_step(optimizer: Optimizer) -> Callable:
-    """The optimizer's update without its step hooks or an LR scheduler's wrapper."""
-    patched = vars(optimizer).get("step")
-    if patched is not None and not hasattr(patched, "_wrapped_by_lr_sched"):
-        return patched
+    """The update of the optimizer's class, without its step hooks."""
     step: Any = type(optimizer).step
     return functools.partial(step.__wrapped__ if getattr(step, "hooked", False) else step, optimizer)
 
 
-def replace_step(optimizer: Optimizer, step: Callable) -> contextlib.ExitStack:
-    """Makes `step(optimizer, ...)` the update, for hooks and for schedulers made before or after. Returns the undo."""
+def with_step_hooks(optimizer: Optimizer, step: Callable) -> Callable:
+    if not has_step_hooks(optimizer):
+        return step
+    return functools.partial(Optimizer.profile_hook_step(lambda _, *args, **kwargs: step(*args, **kwargs)), optimizer)
 
-    def tracked(self: Any, *args: Any, **kwargs: Any) -> Any:
+
+def hook_closest_to_step(optimizer: Optimizer, before: Callable, after: Callable) -> contextlib.ExitStack:
+    """Step hooks that run inside all others. A global hook may add them for the call that is under way."""
+    undo = contextlib.ExitStack()
+    undo.enter_context(optimizer.register_step_pre_hook(before))
+    handle = undo.enter_context(optimizer.register_step_post_hook(after))
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    return undo
+
+
+def steps_in_backward(param: Tensor) -> bool:
+    """`_apply_optimizer_in_backward` hooks the parameter's node, which a new dtype or device replaces."""
+    return "_in_backward_optimizers" in vars(param)
+
+
+def replace_step(optimizer: Optimizer, step: Callable) -> contextlib.ExitStack:
+    """Makes `step(...)` the optimizer's step, also for schedulers made before or after. Returns the undo."""
+
+    def function(self: Any, *args: Any, **kwargs: Any) -> Any:
         self._opt_called = True
         return step(*args, **kwargs)
 
-    hooked = hasattr(optimizer, "_optimizer_step_pre_hooks")  # wrappers often skip Optimizer.__init__
-    function: Any = Optimizer.profile_hook_step(tracked) if hooked else tracked
-    function._wrapped_by_lr_sched = True
+    function._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
     # GradScaler must unscale and skip by itself: an optimizer that does so inside would see only its own slices.
     values = {"step": function.__get__(optimizer), "_step_supports_amp_scaling": False}
     undo, attributes = contextlib.ExitStack(), vars(optimizer)

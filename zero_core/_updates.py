@@ -13,6 +13,7 @@ from zero_kernels import AdamSegment, AdamSettings
 from . import _torch
 from ._buckets import Bucket
 from ._layout import length, split_by_size
+from ._offload import from_both_ends
 from ._optimizer_kinds import Sharding
 from ._optimizer_state import OptimizerState, place_step
 from ._pieces import Piece
@@ -50,6 +51,14 @@ def together(buckets: Iterable[Bucket]) -> Iterator[list[Bucket]]:
         yield from split_by_size(((bucket, bucket.nbytes) for bucket in run), _LAUNCH_BYTES * (device.type != "cpu"))
 
 
+def fused_order(work: Work) -> list[list[Bucket]]:
+    """What `fused_adam` yields."""
+    offloaded = [bucket for bucket in work if bucket.offloaded]
+    by_device = ([b for b in offloaded if b.device == device] for device in dict.fromkeys(b.device for b in offloaded))
+    resident = together(bucket for bucket in work if not bucket.offloaded)
+    return [*resident, *([bucket] for buckets in by_device for bucket in from_both_ends(buckets))]
+
+
 def fused_adam(state: OptimizerState, work: Work) -> Iterator[list[Bucket]]:
     """Yields buckets once their update is launched, so that their gather can overlap with the next update."""
     entries = {bucket: [_adam_state(state, item.slot) for item in items] for bucket, items in work.items()}
@@ -80,13 +89,15 @@ def fused_adam(state: OptimizerState, work: Work) -> Iterator[list[Bucket]]:
         yield from ([bucket] for bucket in state.runtime.offload(device).update(updates))
 
 
+def new_adam_state(state: OptimizerState, slot: Slot) -> dict[str, Any]:
+    assert slot.bucket is not None
+    moments = {name: state.wrap(slot, slot.bucket.new_state(slot)) for name in ("exp_avg", "exp_avg_sq")}
+    return {"step": torch.zeros((), dtype=torch.float32, device="cpu"), **moments}
+
+
 def _adam_state(state: OptimizerState, slot: Slot) -> dict[str, Any]:
     entry = state.optimizer.state[slot.param]
-    if not entry:
-        entry["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-        for name in ("exp_avg", "exp_avg_sq"):
-            entry[name] = state.wrap(slot, slot.bucket.new_state(slot))  # type: ignore[union-attr]
-    elif not (isinstance(step := entry["step"], Tensor) and step.is_cpu and step.is_floating_point()):
+    if not (isinstance(step := entry["step"], Tensor) and step.is_cpu and step.is_floating_point()):
         entry["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
     return entry
 
@@ -98,17 +109,23 @@ class Loan:
     keeps `param_groups`, the state's keys, and whatever else an optimizer has noted about them.
     """
 
+    open = 0  # while parameters are lent, optimizers that wrap or extend one another run as plain ones
+
     def __init__(self, state: OptimizerState, work: Work) -> None:
         self.state, self.work, self.wire = state, work, state.runtime.wire.shards
         self._held: dict[Slot, tuple[type, Tensor | None, bool, dict]] = {}
-        for bucket, items in work.items():
+        self.started = False
+
+    def start(self) -> None:
+        for bucket, items in self.work.items():
             bucket.rounded = None
             if bucket.offloaded:
-                state.runtime.offload(bucket.device).stock.clear(reopen=False)
+                self.state.runtime.offload(bucket.device).stock.clear(reopen=False)
             masters = self._spread(items, lambda item: item.slot.master.copy_(item.slot.exact_piece()))
             grads = self._spread([item for item in items if item.grad], lambda item: item.grad.values())  # type: ignore[union-attr]
             for slot, group, _ in items:
                 self._lend(slot, group, masters.get(slot), grads.get(slot))
+        self.started = True
 
     def _spread(self, items: list[Item], piece_of: Callable[[Item], Tensor]) -> dict[Slot, Tensor]:
         """The tensors that this rank's optimizer is to see."""
@@ -174,7 +191,7 @@ class Loan:
         if sharding is Sharding.TENSORWISE:
             self._collect_from_owners([item.slot for item in items], results)
         for slot, _, piece in items:
-            value, grad = results.pop(slot)
+            value, grad = results.pop(slot, (slot.master, None))  # not lent, if memory ran out before
             if sharding is Sharding.REPLICATED:
                 slot.master.copy_(slot.place.flattened(value)[slot.place.mine])
                 if piece and grad is not None:  # it may have zeroed them

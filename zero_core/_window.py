@@ -58,6 +58,7 @@ class _SavedWeight(NamedTuple):
 class Window:
     def __init__(self, runtime: "Runtime") -> None:
         self.runtime = runtime
+        self.turn = runtime.coordinator.turn
         self._open: dict[Unit, bool] = {}  # oldest first; False for one that waits for its use
         self._lingering: weakref.WeakKeyDictionary[Bucket, None] = weakref.WeakKeyDictionary()
         self._scopes: list[_Scope] = []
@@ -74,35 +75,56 @@ class Window:
     # Module hooks. They only save time and memory.
 
     def enter(self, key: Any, units: Iterable[Unit], keep_guards: bool = False) -> None:
-        self.held.clear()
-        if not self._scopes and _torch.backward_id() == -1:
-            self.commit()
-            self.release_all()
-        pinned: list[Unit] = []
-        self._scopes.append(_Scope(key, pinned, self.push_hooks(), sys.exception()))
+        """The thread keeps its turn until the `exit` with the same key."""
+        with self.turn:
+            self.held.clear()
+            if not self._scopes and _torch.backward_id() == -1:
+                self.commit()
+                self.release_all()
+            pinned: list[Unit] = []
+            self._scopes.append(_Scope(key, pinned, self.push_hooks(), sys.exception()))
+            self.turn.__enter__()
         with _torch.internal():
             for unit in units:
                 self._demand(unit)
                 unit.pins += 1
                 pinned.append(unit)
                 for bucket in unit.buckets:
+                    bucket.writes.before_forward()
                     if not (keep_guards and bucket.dtype == torch.float32):
                         for slot in bucket.slots:
                             self._expose(unit, slot)
 
     def exit(self, key: Any, fence: Phase = Phase.FORWARD_END) -> None:
-        if not any(scope.key is key for scope in self._scopes):  # an earlier hook raised
-            return
-        in_backward = _torch.backward_id() != -1
-        while (scope := self._leave_scope(in_backward)).key is not key:
-            pass
-        if not self._scopes and not in_backward:
-            self.release_all()
-            if sys.exception() is scope.error:
-                self.runtime.coordinator.fence(fence, "the end of forward")
+        with self.turn:
+            if not any(scope.key is key for scope in self._scopes):  # an earlier hook raised
+                return
+            in_backward = _torch.backward_id() != -1
+            while (scope := self._leave_scope(in_backward)).key is not key:
+                pass
+            if not self._scopes and not in_backward:
+                self.release_all()
+                if sys.exception() is scope.error:
+                    self.runtime.coordinator.fence(fence, "the end of forward")
+
+    @contextlib.contextmanager
+    def keeping(self, units: list[Unit]) -> Iterator[None]:
+        """Keeps units gathered for any code, on any thread."""
+        key = object()
+        try:
+            self.enter(key, units)
+            with _torch.internal():
+                for bucket in (bucket for unit in units for bucket in unit.buckets):
+                    bucket.writes.watch()
+            with self.turn.given_up():
+                yield
+            self.commit()
+        finally:
+            self.exit(key, Phase.SCOPE_END)
 
     def _leave_scope(self, in_backward: bool) -> _Scope:
         scope = self._scopes.pop()
+        self.turn.__exit__()
         if scope.pushed_hooks:
             _torch.pop_saved_hooks()
         with _torch.internal():
@@ -114,7 +136,7 @@ class Window:
                 elif not unit.pins and self._tied in (None, unit) and self._visits[unit, Phase.FORWARD] < unit.users:
                     self._tied, self._open[unit] = unit, False
                 elif not unit.pins:
-                    self._release(unit)
+                    self._commit_and_release(unit)
         return scope
 
     @contextlib.contextmanager
@@ -124,9 +146,11 @@ class Window:
         unit = slot.bucket.unit
         with _torch.internal():
             self._demand(unit)
-            self._expose(unit, slot)
             if not self._scopes and _torch.backward_id() == -1:
-                slot.bucket.hold_writes()
+                slot.bucket.writes.watch()
+            else:
+                slot.bucket.writes.before_forward()
+            self._expose(unit, slot)
         unit.pins += 1
         try:
             yield
@@ -153,12 +177,9 @@ class Window:
     def _first_use(self, unit: Unit, in_backward: bool) -> None:
         phase = Phase.BACKWARD if in_backward else Phase.FORWARD if self._scopes else Phase.TOUCH
         for idle in [other for other in self._open if other not in (unit, self._tied) and not other.pins][:-1]:
-            for bucket in list(idle.buckets):
-                bucket.commit()
-            if idle in self._open:  # a request served meanwhile may have released it
-                self._release(idle)
+            self._commit_and_release(idle)
         for bucket in self._abandoned():
-            bucket.commit()
+            bucket.writes.commit()
         self._sweep()
         self._fetch(unit, phase)
         if phase != Phase.TOUCH:
@@ -179,7 +200,7 @@ class Window:
     def _fetch(self, unit: Unit, phase: Phase) -> None:
         if unit not in self._open:
             for bucket in unit.buckets:  # also one that lingers, so that all ranks ask for the same things
-                bucket.commit()
+                bucket.writes.commit()
                 bucket.wanted = True
                 self.runtime.coordinator.call(phase, bucket, "gather")
                 bucket.wanted = False
@@ -192,6 +213,12 @@ class Window:
             unit.bound[slot] = key = _torch.storage_id(slot.param)
             self.origins[key] = (slot, slot.param.dtype)
         slot.param.__class__ = slot.cls
+
+    def _commit_and_release(self, unit: Unit) -> None:
+        for bucket in list(unit.buckets):
+            bucket.writes.commit()
+        if unit in self._open:  # a request that was served meanwhile may have released it
+            self._release(unit)
 
     def _release(self, unit: Unit) -> None:
         del self._open[unit]
@@ -211,11 +238,12 @@ class Window:
             for slot in bucket.slots:
                 if slot.data is not None and slot.alias() is not None:
                     hide(slot)
-            bucket.write_back()
+            bucket.writes.keep()
             if any(slot.alias() is not None for slot in bucket.slots):
                 self._lingering[bucket] = None
-                bucket.hold_writes()
+                bucket.writes.watch()
                 return
+        bucket.writes.release()
         bucket.flat, bucket.exposed = None, False
         self._lingering.pop(bucket, None)
 
@@ -229,25 +257,28 @@ class Window:
             self.drop(bucket)
 
     def commit(self) -> None:
-        """Goes before `release_all` wherever other ranks may lag behind this one."""
-        for bucket in [*(bucket for unit in self._open for bucket in unit.buckets), *self._lingering]:
-            bucket.commit()
+        """Goes before `release_all` wherever requests may be made, so that writes made on all ranks take no memory."""
+        if self._open or self._lingering:
+            with self.turn, _torch.internal():
+                for bucket in [*(bucket for unit in self._open for bucket in unit.buckets), *self._lingering]:
+                    bucket.writes.commit()
 
     def release_all(self) -> None:
         """Ends a pass. Units that are pinned stay."""
-        self._visits.clear()
-        self.held.clear()
-        self._previous = None
-        if self._open or self._lingering:
-            with _torch.internal():
-                for unit in [unit for unit in self._open if not unit.pins]:
-                    self._release(unit)
-                self._sweep()
+        with self.turn:
+            self._visits.clear()
+            self.held.clear()
+            self._previous = None
+            if self._open or self._lingering:
+                with _torch.internal():
+                    for unit in [unit for unit in self._open if not unit.pins]:
+                        self._release(unit)
+                    self._sweep()
 
     def unwind(self) -> None:
         """Leaves every scope, as before the weights change places."""
         while self._scopes:
-            self._leave_scope(in_backward=False)
+            self._leave_scope(in_backward=True)  # which releases nothing, and so makes no request
         self.release_all()
 
     def forget(self, bucket: Bucket) -> None:
@@ -309,7 +340,7 @@ class Window:
             tensor, version = saved
             return tensor if _torch.version(tensor) == version else _changed_in_place(tensor, version)
         slot, dtype, (shape, stride, offset), version, assignments = saved
-        with _torch.internal():
+        with self.turn, _torch.internal():
             if version is not None and version != _torch.version(slot.param):
                 _changed_in_place(slot.param, version)
             bucket = slot.bucket

@@ -37,6 +37,7 @@ class ZeroConfig:
     hold_in_no_sync: bool | None = None
     units: tuple[type | str, ...] = ()
     resident_fraction: float = 0.02
+    broadcast_buffers: bool | None = None
     # For a host to apply:
     gradient_clipping: float | None = None
     gradient_accumulation_steps: int | None = None
@@ -57,7 +58,8 @@ class ZeroConfig:
             self._require(name, getattr(self, name) != "nvme", "True (host memory) or False: NVMe is not supported")
         for name in ("master_weights", "offload_optimizer", "offload_params"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
-        self._require("hold_in_no_sync", isinstance(self.hold_in_no_sync, bool | None), "None, True or False")
+        for name in ("hold_in_no_sync", "broadcast_buffers"):
+            self._require(name, isinstance(getattr(self, name), bool | None), "None, True or False")
         for name in ("resident_fraction", "offload_fraction"):
             valid = _is_number(getattr(self, name)) and 0 <= getattr(self, name) <= 1
             self._require(name, valid, "a number from 0 to 1")

@@ -12,10 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import _admission, _estimate, _memory, _optimizer, _torch
+from . import _admission, _estimate, _memory, _optimizer, _step_hooks, _torch
 from ._buckets import exact_values
 from ._checkpoint._contents import Checkpoint, Snapshot
-from ._coordinator import Phase
 from ._errors import ZeroError, announce
 from ._model import MODELS, ShardedModel, note_registration
 from ._optimizer_kinds import sharding_of
@@ -118,19 +117,9 @@ class Engine:
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
         """Keeps all stage-3 weights gathered, which is faster for many reads or for generation. Writes last."""
-        owner, key = self._attached, object()
-        if not owner.units:
+        owner = self._attached
+        with owner.runtime.window.keeping(list(owner.units.values())) if owner.units else contextlib.nullcontext():
             yield
-            return
-        try:
-            owner.runtime.window.enter(key, list(owner.units.values()))
-            with _torch.internal():
-                for bucket in (bucket for unit in owner.units.values() for bucket in unit.buckets):
-                    bucket.hold_writes()
-            yield
-            owner.runtime.window.commit()
-        finally:
-            owner.runtime.window.exit(key, Phase.SCOPE_END)
 
     def full_state_dict(self, rank0_only: bool = False) -> dict[str, Any]:
         """The model's state as plain CPU copies, at master precision. With `rank0_only` other ranks get `{}`."""
@@ -223,7 +212,7 @@ class Engine:
         """
         if self.attached:
             runtime = self._owner.runtime
-            runtime.gradients.settle([self._owner])
+            runtime.gradients.settle([self._owner], refresh=False)  # a rank may have cast or moved its own copy
             runtime.coordinator.meet("detach()")
             self._owner.close(set(), optimizer_state, None if device is None else torch.device(device))
             _update_global_hooks(needed=any(owner.id for owner in MODELS))
@@ -323,7 +312,7 @@ def _update_global_hooks(needed: bool) -> None:
     if needed and not _global_hooks:
         _global_hooks.append(nn.modules.module.register_module_parameter_registration_hook(note_registration))
         _global_hooks.append(nn.modules.module.register_module_module_registration_hook(note_registration))
-        _global_hooks.append(_torch.before_any_step(_optimizer.before_any_step))
-        _global_hooks.append(_torch.after_any_step(_optimizer.after_any_step))
+        _global_hooks.append(_torch.before_any_step(_step_hooks.before_any_step))
+        _global_hooks.append(_torch.after_any_step(_step_hooks.after_any_step))
     while not needed and _global_hooks:
         _global_hooks.pop().remove()

@@ -17,7 +17,18 @@ import torch
 from . import _native, _reference
 from ._segments import AdamSegment, AdamSettings
 
-__all__ = ["AdamSegment", "AdamSettings", "absorb_", "adam_", "backend", "describe", "fingerprints", "norms", "round_"]
+__all__ = [
+    "AdamSegment",
+    "AdamSettings",
+    "absorb_",
+    "adam_",
+    "backend",
+    "checksums",
+    "describe",
+    "fingerprints",
+    "norms",
+    "round_",
+]
 
 _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -69,6 +80,15 @@ def fingerprints(tensor: torch.Tensor) -> torch.Tensor:
     A change to one word always shows. One to several is missed with a chance of 2^-64.
     """
     return _implementation(tensor).fingerprints(tensor.view(torch.int64))
+
+
+def checksums(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The wrapping sum of each 1-D int64 tensor, all on one device. It is cheaper than a fingerprint, and weaker."""
+    if backend(tensors[0].device) != "triton":
+        return _reference.checksums(tensors)
+    from . import _triton
+
+    return _triton.checksums(tensors)
 
 
 def round_(weight: torch.Tensor, master: torch.Tensor, fingerprint: bool) -> torch.Tensor | None:

@@ -7,6 +7,8 @@ import torch
 
 from ._segments import MIXERS, SPREAD, AdamSegment
 
+_BLOCK = 2**16  # words of a fingerprint; its ten passes then stay in the cache
+
 
 def _scaled(tensor: torch.Tensor, factor: torch.Tensor | None) -> torch.Tensor:
     wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -15,12 +17,16 @@ def _scaled(tensor: torch.Tensor, factor: torch.Tensor | None) -> torch.Tensor:
 
 def fingerprints(words: torch.Tensor) -> torch.Tensor:
     sums = []
-    for block in words.split(2**20):
+    for block in words.split(_BLOCK):
         mixed = block + torch.arange(1, len(block) + 1, device=block.device) * SPREAD
         for factor in MIXERS:
             mixed = (mixed ^ (mixed >> 32 & 0xFFFFFFFF)) * factor
         sums.append((mixed ^ (mixed >> 32 & 0xFFFFFFFF)).sum())
     return torch.stack(sums)
+
+
+def checksums(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([tensor.sum() for tensor in tensors])
 
 
 def absorb_(master: torch.Tensor, weight: torch.Tensor, known: torch.Tensor | None = None) -> None:

@@ -17,6 +17,7 @@ from ._segments import MIXERS, SPREAD, AdamSegment, adam_table, address_table
 
 _ADAM_BLOCK = 4096
 _NORM_BLOCK, _NORM_REPEATS = 4096, 8
+_SUM_BLOCK = 8192
 _WORDS = 1024  # in the block of a fingerprint
 _SPREAD, _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, (SPREAD, *MIXERS))
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
@@ -141,6 +142,17 @@ def _roots(table, partial, out, BLOCK: tl.constexpr):  # type: ignore[no-untyped
     tl.store(out + tl.program_id(0), tl.sqrt_rn(tl.sum(total)))
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _sums(table, rows, out, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Integer sums are the same in any order, so atomics will do."""
+    row = _find_row(table, rows, 4)
+    start = (tl.program_id(0) - tl.load(row)) * BLOCK
+    left = tl.load(row + 1) - start
+    offsets = tl.arange(0, BLOCK)
+    words = tl.load(_pointer(row + 2, start, tl.int64, ALIGNED) + offsets, mask=offsets < left, other=0)
+    tl.atomic_add(out + tl.load(row + 3), tl.sum(words), sem="relaxed")
+
+
 @triton.jit
 def _hash(words, inside, WORDS: tl.constexpr):  # type: ignore[no-untyped-def]
     mixed = words.to(tl.uint64, bitcast=True) + (tl.arange(0, WORDS) + 1).to(tl.uint64) * _SPREAD
@@ -200,6 +212,16 @@ def fingerprints(words: torch.Tensor) -> torch.Tensor:
     out = words.new_empty(blocks := -(-words.numel() // _WORDS))
     with _current(words.device):
         _fingerprints[(blocks,)](words, out, words.numel(), _WORDS)
+    return out
+
+
+def checksums(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    rows, blocks, aligned = address_table([tensors], [None] * len(tensors), _SUM_BLOCK)
+    rows[3::4] = array("q", range(len(tensors)))  # in place of a factor, where the row's sum goes
+    out = tensors[0].new_zeros(len(tensors))
+    if blocks:
+        with _current(out.device):
+            _sums[(blocks,)](_upload(rows, out.device), len(tensors), out, aligned, _SUM_BLOCK, num_warps=8)
     return out
 
 

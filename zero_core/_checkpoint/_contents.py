@@ -37,7 +37,7 @@ class _WeightPiece(Piece):
         with _torch.internal():
             slot = SLOTS.get(id(self.param))
             if slot is not None and slot.bucket is not None and not slot.departed():
-                slot.bucket.write_back()
+                slot.bucket.writes.keep() if slot.bucket.unit else None
                 return slot.exact_piece().to(self.device, self.dtype)
             return self.place.flattened(self.param.data)[self.place.mine].to(self.dtype)
 

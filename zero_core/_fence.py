@@ -1,0 +1,112 @@
+"""Before a rank blocks in a collective of the program's own, it serves the ranks that still need it.
+
+Every c10d collective is an operator, so one kernel in the dispatcher sees them all, whoever calls them and however the
+function was imported. Only a blocking collective over all of a coordinator's ranks, on the training thread, waits.
+Waiting before any other would hang programs that are correct: the peers need not be on their way to it.
+"""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from . import _torch
+from ._collectives import is_private
+from ._coordinator import Coordinator
+from ._diagnosis import leave_word
+from ._errors import ZeroError
+
+# Gloo's threads free a collective's tensors just after it ends, with nothing to wait on. They need the GIL for that,
+# and one that is still asking for it when Python shuts down aborts the process.
+_EXIT_PAUSE = 0.1  # seconds
+
+_fences: list["Fence"] = []  # those in use, the most recently used for a model first
+
+
+class Fence:
+    """One for each coordinator. `has_shards` tells whether this rank still holds anything that a peer could ask for."""
+
+    def __init__(self, coordinator: Coordinator, has_shards: Callable[[], bool]) -> None:
+        self._coordinator, self._has_shards = coordinator, has_shards
+        self._launched: Counter[int] = Counter()  # collectives, by their group's key
+        self._waited_in_forward = False
+        self._process = os.getpid()
+
+    def switch_on(self) -> None:
+        """All ranks call it, just before they meet."""
+        wire = self._coordinator.wire
+        if wire.world > 1 and not wire.simulated:
+            self._coordinator.unfenced.start()
+            _torch.intercept_collectives(_before_collective, _before_shutdown)
+            _fences[:] = [self, *(fence for fence in _fences if fence is not self)]
+
+    def start_of_forward(self) -> None:
+        self._waited_in_forward = False
+
+    def before_collective(self, group: dist.ProcessGroup, blocking: bool) -> None:
+        coordinator = self._coordinator
+        if os.getpid() != self._process or not _torch.group_includes(group, coordinator.wire.ranks):
+            return
+        key = zlib.crc32(group.group_name.encode())
+        self._launched[key] += 1
+        position = (key, self._launched[key])
+        notes = coordinator.meet_before_collective(position, self._has_shards()) if self._waits(blocking) else None
+        if notes is None:
+            coordinator.unfenced.record(position, coordinator.rounds)
+        elif not any(notes):  # nothing is sharded any more, so the program's collectives need not pay for the fence
+            _fences.remove(self)
+
+    def _waits(self, blocking: bool) -> bool:
+        on_training_thread = threading.get_ident() == self._coordinator.turn.training_thread
+        if not (blocking and on_training_thread) or _torch.backward_id() != -1:
+            return False
+        # A forward may have collectives in every layer, as with SyncBatchNorm. Once all ranks have reached the first,
+        # they are in the same forward, and a wait at each of the others would only cost time.
+        in_forward = _torch.in_module_forward()
+        waits = not (in_forward and self._waited_in_forward)
+        self._waited_in_forward = in_forward
+        return waits
+
+    def before_shutdown(self, group: dist.ProcessGroup) -> None:
+        wire = self._coordinator.wire
+        if group is wire.parent or wire.owns(group):
+            error = sys.exception()
+            self.serve_until_all_end(None if isinstance(error, SystemExit) else error)
+
+    def serve_until_all_end(self, error: BaseException | None) -> None:
+        """A script may end with `if rank == 0: save(model)`, for which rank 0 needs the others' shards."""
+        _fences.remove(self)
+        wire = self._coordinator.wire
+        if os.getpid() != self._process or not _torch.group_exists(wire.parent):
+            return
+        if error is not None:  # this rank is dying of it, and the others must not be kept waiting for that news
+            leave_word(wire, wire.activity if isinstance(error, ZeroError) else f"raised {error!r:.200}")
+        elif self._has_shards():
+            with contextlib.suppress(ZeroError, RuntimeError, ValueError):
+                self._coordinator.meet("the end of the program")
+
+
+def _before_collective(group: dist.ProcessGroup, blocking: bool) -> None:
+    if _fences and not is_private(group):
+        for fence in list(_fences):
+            fence.before_collective(group, blocking)
+
+
+def _before_shutdown(group: dist.ProcessGroup) -> None:
+    for fence in list(_fences):
+        fence.before_shutdown(group)
+
+
+@atexit.register
+def _at_exit() -> None:
+    for fence in list(_fences):
+        fence.serve_until_all_end(getattr(sys, "last_value", None))
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        time.sleep(_EXIT_PAUSE)

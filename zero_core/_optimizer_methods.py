@@ -1,0 +1,93 @@
+"""Lets an optimizer's other methods, such as a schedule-free one's `eval()`, work on masters as its `step()` does.
+
+They cannot be lent the parameters: a loan needs all ranks, while one rank alone may call these, and trainers call some
+in every step although they then do nothing. So each 16-bit parameter that such a method touches is replaced, for that
+call, by its whole master, and what the method changes there is written back like a `load_state_dict`.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from . import _torch
+from ._buckets import exact_values
+from ._guard import METADATA
+from ._slots import SLOTS, Slot
+from ._updates import Loan
+
+_DETACHING = (Tensor.data.__get__, Tensor.data.__set__, Tensor.detach)  # type: ignore[attr-defined]
+_running: list["_OnMasters"] = []
+
+
+def install(optimizer: Optimizer, undo: contextlib.ExitStack) -> None:
+    for name, member in inspect.getmembers(type(optimizer), inspect.isfunction):
+        added = not hasattr(Optimizer, name) and not member.__module__.startswith("torch.")
+        if added and not name.startswith("__") and name not in vars(optimizer):
+            vars(optimizer)[name] = _on_masters(getattr(optimizer, name))
+            undo.callback(vars(optimizer).pop, name, None)
+
+
+def write_back() -> None:
+    """Goes before a step, which such a method may make."""
+    for mode in _running:
+        mode.write_back()
+
+
+def _on_masters(method: Callable) -> Callable:
+    @functools.wraps(method)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if Loan.open or _running:
+            return method(*args, **kwargs)
+        _running.append(mode := _OnMasters())
+        try:
+            with mode:
+                return method(*args, **kwargs)
+        finally:
+            _running.pop().write_back()
+
+    return run
+
+
+class _OnMasters(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._before: dict[Slot, Tensor] = {}
+        self._masters: dict[Slot, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        builds_graph = torch.is_grad_enabled() and func not in _DETACHING
+        differentiates = func in (torch.autograd.grad, torch.autograd.backward)
+        if func in METADATA or builds_graph or differentiates or Loan.open:
+            return func(*args, **kwargs)
+        if _torch.in_module_forward():  # the method runs the model, which must see what it has written so far
+            self.write_back()
+        else:
+            args, kwargs = _torch.tree_map_only(nn.Parameter, self._master_of, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _master_of(self, param: Tensor) -> Tensor:
+        slot = SLOTS.get(id(param))
+        if slot is None or slot.bucket is None or slot.master.dtype == param.dtype or not slot.trainable:
+            return param
+        if slot not in self._masters:
+            with _torch.internal():
+                if slot not in self._before:
+                    self._before.update(exact_values(slot.bucket.slots))
+                self._masters[slot] = self._before[slot].clone()
+        return self._masters[slot]
+
+    def write_back(self) -> None:
+        masters, before, self._masters, self._before = self._masters, self._before, {}, {}
+        for slot, master in masters.items():
+            if not master.equal(before[slot]):
+                with _torch.internal():
+                    slot.set_master(master)
+                slot.param.data.copy_(master)
