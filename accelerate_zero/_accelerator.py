@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import accelerate
 import torch
 from accelerate.scheduler import AcceleratedScheduler
-from accelerate.utils import GradScalerKwargs
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import nn
 from torch.optim import Optimizer
@@ -53,6 +53,7 @@ class Accelerator(Stock):
     """Shards what it prepares. Without `zero_plugin`, the settings are those of the launcher's config file."""
 
     gradient_accumulation_steps: int
+    scaler: torch.amp.GradScaler | None
 
     def __init__(self, *args: Any, zero_plugin: ZeroPlugin | None = None, **kwargs: Any) -> None:
         given = inspect.signature(Stock.__init__).bind(self, *args, **kwargs).arguments
@@ -72,10 +73,10 @@ class Accelerator(Stock):
         wanted = str(given.get("mixed_precision") or "") or (None if launched == "no" else launched)
         in_file, script = config.sections.precision, "the script or the launcher's mixed_precision"
         given["mixed_precision"] = hosts.agreed("The precision", in_file, config.source, wanted, script)
-        handlers = given.get("kwargs_handlers") or []
-        if config.sections.scaler and not any(isinstance(handler, GradScalerKwargs) for handler in handlers):
-            given["kwargs_handlers"] = [*handlers, GradScalerKwargs(**config.sections.scaler)]
         super().__init__(**given | ({"cpu": True} if launch().get("cpu") else {}))
+        # The script's own GradScalerKwargs win over the file.
+        if self.scaler is not None and self.scaler_handler is None and config.sections.scaler is not None:
+            self.scaler = hosts.LossScaler(self.device.type, **config.sections.scaler)
 
         if self.num_processes != int(os.environ.get("WORLD_SIZE") or self.num_processes):
             raise ZeroError(
@@ -128,7 +129,11 @@ class Accelerator(Stock):
         section, source = self.zero_config.sections.scheduler, self.zero_config.source
         optimizer = _inner(getattr(dummy.optimizer, "built", dummy.optimizer))
         if section is not None:
-            script = {"warmup_num_steps": dummy.warmup_num_steps, "total_num_steps": dummy.total_num_steps}
+            total = dummy.total_num_steps
+            if total is not None and not self.split_batches:
+                # The script counts the batches of the whole loader, and each rank gets only its share of them.
+                total = math.ceil(total / self.num_processes)
+            script = {"warmup_num_steps": dummy.warmup_num_steps, "total_num_steps": total}
             script |= {"warmup_max_lr": optimizer.defaults["lr"]} | dummy.kwargs
             scheduler = hosts.WarmupSchedule(optimizer, section, script, source)
         elif dummy.lr_scheduler_callable is not None:
@@ -139,9 +144,8 @@ class Accelerator(Stock):
         self._schedulers.append(AcceleratedScheduler(scheduler, wrappers, split_batches=True))  # one step an update
         return self._schedulers[-1]
 
-    def prepare_model(
-        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
-    ) -> Any:
+    def _shard(self, model: nn.Module, device_placement: bool | None = None) -> None:
+        """Does nothing to a model that is sharded with these settings already."""
         config = hosts.for_engine(self.zero_config, self.mixed_precision if self.native_amp else None, self.device)
         if device_placement is False or not self.device_placement:
             config = config.replace(device=self.zero_config.device)
@@ -153,6 +157,11 @@ class Accelerator(Stock):
             if vars(model).pop("_is_accelerate_prepared", None) or "_original_forward" in vars(model):
                 model.forward = vars(model).pop("_original_forward", model.forward)  # type: ignore[method-assign]
             self._models = [other for other in self._models if other is not model]  # type: ignore[has-type]
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        self._shard(model, device_placement)
         for optimizer in self._optimizers:
             hosts.add_optimizer(_inner(optimizer))
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)  # all but the DDP wrapper

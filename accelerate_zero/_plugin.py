@@ -77,7 +77,8 @@ def stand_in_for_deepspeed(config: ZeroConfig, steps: int) -> Any:
     values = {"gradient_accumulation_steps": steps, "gradient_clipping": config.gradient_clipping}
     sections = {name: s._asdict() for name in ("optimizer", "scheduler") if (s := getattr(config.sections, name))}
     tree = values | sections | {"zero_optimization": {"stage": config.stage}}
-    return argparse.Namespace(**values, zero_stage=config.stage, deepspeed_config=tree)
+    # Accelerate 1.15 reads `enable_msamp` in every prepare().
+    return argparse.Namespace(**values, enable_msamp=False, zero_stage=config.stage, deepspeed_config=tree)
 
 
 def use_cpu_ranks_without_a_gpu() -> None:

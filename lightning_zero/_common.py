@@ -24,6 +24,10 @@ _PRECISIONS = {"16-mixed": "fp16", "16-true": "fp16", "bf16-mixed": "bf16", "bf1
 Strategy: Any = object
 
 
+def _has_default_settings(scaler: torch.amp.GradScaler) -> bool:
+    return scaler.state_dict() == torch.amp.GradScaler("cpu").state_dict()
+
+
 class CommonMixin(Strategy):
     _package: str
     _scaler_set = False  # a second fit keeps the scale
@@ -66,8 +70,12 @@ class CommonMixin(Strategy):
         precision, sections = _PRECISIONS.get(plugin.precision, "no"), self.config.sections
         script = f"Lightning's precision={plugin.precision!r}"
         hosts.agreed("The precision", sections.precision, self.config.source, precision, script)
-        if sections.scaler and getattr(plugin, "scaler", None) is not None and not self._scaler_set:
-            plugin.scaler, self._scaler_set = torch.amp.GradScaler(self.root_device.type, **sections.scaler), True
+        if sections.scaler is not None and getattr(plugin, "scaler", None) is not None and not self._scaler_set:
+            # Lightning's default scaler gives way to DeepSpeed's defaults. One that the script has set up gives way
+            # only to values in the file.
+            if sections.scaler or _has_default_settings(plugin.scaler):
+                plugin.scaler = hosts.LossScaler(self.root_device.type, **sections.scaler)
+            self._scaler_set = True
         engine = zero_core.shard(model, *optimizers, config=hosts.for_engine(self.config, precision, self.root_device))
         model.to(self.root_device)  # for what is neither parameter nor buffer, such as the state of metrics
         return engine

@@ -1,5 +1,6 @@
 """The Accelerator and the Trainer against the stock ones under DDP."""
 
+import functools
 import os
 import warnings
 
@@ -232,6 +233,49 @@ def test_deepspeed_config_with_dummies():
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda ticks: max(ticks // 2 - 1, 0) / 4)  # two an update
     schedule._step_count = 1
     assert_same(actual[:3], epoch(stock, *stock.prepare(model, optimizer, data(), schedule))[:3])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("split_batches", [False, True])
+def test_dummy_scheduler_ends_with_the_loader(split_batches):
+    from accelerate.utils import DummyOptim, DummyScheduler
+
+    lengths = dict.fromkeys(("warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
+    config = {"optimizer": {"type": "SGD", "params": {"lr": "auto"}}}
+    config["scheduler"] = {"type": "WarmupDecayLR", "params": lengths}
+    loading = accelerate.DataLoaderConfiguration(split_batches=split_batches)
+    accelerator, model = accelerator_for(ZeroPlugin(2, config), dataloader_config=loading), Tower()
+    dummy, loader = DummyOptim(model.parameters(), lr=0.01), DataLoader(torch.ones(18, WIDTH), batch_size=2)
+    schedule = DummyScheduler(dummy, total_num_steps=len(loader), warmup_num_steps=2)
+    model, optimizer, loader, schedule = accelerator.prepare(model, dummy, loader, schedule)
+    assert len(loader) == (9 if split_batches else 5)
+    # The schedule lags a step, as DeepSpeed's does, so one step of the decay is left.
+    assert epoch(accelerator, model, optimizer, loader, schedule)[2] == pytest.approx([0.01 / (len(loader) - 2)])
+
+
+@pytest.mark.ranks(2)
+def test_the_loss_scale_follows_the_deepspeed_file_across_a_resume(tmp_path):
+    stock_init = accelerate.Accelerator.__init__
+
+    def init_with_a_scaler(self, *args, **kwargs):
+        """Accelerate makes none on the CPU."""
+        stock_init(self, *args, **kwargs)
+        self.scaler = torch.amp.GradScaler(DEVICE)
+
+    def scale_after_an_overflow_on_rank_1(resume):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(accelerate.Accelerator, "__init__", functools.wraps(stock_init)(init_with_a_scaler))
+            accelerator = accelerator_for(ZeroPlugin(2, {"fp16": {"initial_scale_power": 4}}))
+        model, optimizer, _, _ = prepared(accelerator)
+        if resume:
+            accelerator.load_state(tmp_path)
+        accelerator.backward(model(torch.ones(WIDTH, device=DEVICE)).sum() * (torch.inf if dist.get_rank() else 1))
+        optimizer.step()
+        assert optimizer.step_was_skipped and accelerator.scaler.get_growth_interval() == 1000
+        accelerator.save_state(tmp_path)
+        return accelerator.scaler.get_scale()
+
+    assert [scale_after_an_overflow_on_rank_1(resume) for resume in (False, True)] == [16, 8]
 
 
 @pytest.mark.ranks(2)

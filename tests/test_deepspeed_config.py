@@ -129,15 +129,71 @@ def test_shard_refuses_what_only_a_host_applies():
     zero_core.shard(Tower(), config=config, gradient_clipping=None).detach()
 
 
-def test_loss_scales():
-    scaler = lambda **fp16: torch.amp.GradScaler("cpu", **ZeroConfig.from_deepspeed({"fp16": fp16}).sections.scaler)  # noqa: E731
-    dynamic, fixed = scaler(loss_scale=0, initial_scale_power=5, loss_scale_window=7), scaler(loss_scale=128)
-    assert (dynamic.get_scale(), dynamic.get_growth_interval()) == (32, 7)
-    optimizer = torch.optim.SGD([param := torch.ones(1, requires_grad=True)])
-    fixed.scale(param * torch.inf).backward()
-    fixed.step(optimizer)
-    fixed.update()
-    assert fixed.get_scale() == 128
+def scaler_for(**fp16):
+    return hosts.LossScaler("cpu", **ZeroConfig.from_deepspeed({"fp16": fp16}).sections.scaler)
+
+
+def scales(scaler, steps):
+    """The scale after each step, where "x" is one that overflows."""
+    optimizer, seen = torch.optim.SGD([param := torch.ones(1, requires_grad=True)]), []
+    for step in steps:
+        before = param.item()
+        scaler.scale(param * (torch.inf if step == "x" else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        assert (param.item() == before) == (step == "x")
+        seen.append(scaler.get_scale())
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("fp16", "steps", "expected"),
+    [  # worked out from DynamicLossScaler in DeepSpeed 0.20.3
+        ({}, "x.xx.....xx", [16, 16, 8, 4, 4, 4, 8, 8, 16, 16, 8]),
+        ({"hysteresis": 1}, "x.x", [8, 8, 4]),
+        ({"consecutive_hysteresis": True}, "x.x.xx", [16, 16, 16, 16, 16, 8]),
+        ({"min_loss_scale": 6}, "xxx", [16, 8, 6]),
+        ({"loss_scale": 128}, "xxx....", [128] * 7),
+    ],
+)
+def test_loss_scales_follow_deepspeed_across_a_resume(fp16, steps, expected):
+    fp16 = {"initial_scale_power": 4, "loss_scale_window": 2} | fp16
+    for stop in range(len(steps)):
+        first, second = scaler_for(**fp16), scaler_for(**fp16)
+        seen = scales(first, steps[:stop])
+        second.load_state_dict(first.state_dict())
+        assert seen + scales(second, steps[stop:]) == expected
+
+
+def test_loss_scale_defaults_and_the_least_scale():
+    assert scales(scaler_for(enabled=True), "." * 1001)[-2:] == [2**16, 2**17]
+    with pytest.raises(ZeroError, match=r"loss scale of 1, and fp16.min_loss_scale.*use bf16"):
+        scales(scaler_for(initial_scale_power=1), "xxx")
+
+
+def test_the_state_of_torchs_scaler_loads_and_ours_loads_into_it():
+    ours, stock = scaler_for(loss_scale_window=3), torch.amp.GradScaler("cpu", init_scale=64)
+    scales(stock, ".....")
+    ours.load_state_dict(stock.state_dict())
+    assert scales(ours, ".xx") == [128, 128, 64]
+    stock.load_state_dict(ours.state_dict())
+    assert scales(stock, "....") == [64, 64, 64, 128]
+
+
+@pytest.mark.parametrize(
+    ("bf16", "skips"),
+    [
+        ({"enabled": True, "check_grad_overflow": True}, True),
+        ({"enabled": "auto", "check_grad_overflow": True}, True),
+        ({"enabled": False, "check_grad_overflow": True}, False),
+        ({"enabled": True, "check_grad_overflow": False}, False),
+        ({"enabled": True, "check_overflow": True}, False),
+    ],
+)
+def test_check_grad_overflow_reaches_the_engine(bf16, skips):
+    config = hosts.for_engine(ZeroConfig.from_deepspeed({"bf16": bf16}), "bf16", torch.device("cpu"))
+    assert config.sections.skips_overflow is skips
 
 
 @pytest.mark.parametrize(

@@ -32,6 +32,7 @@ from zero_core import ZeroConfig, ZeroError
 from zero_core._checkpoint import _format
 from zero_core._commands import _cli
 from zero_core._settings import _deepspeed, _sections
+from zero_core._settings._loss_scaler import LossScaler
 
 pytestmark = budget.timeout
 
@@ -117,6 +118,8 @@ def use(config):
     """As a host would. What was accepted must work, or be refused for a named reason."""
     sections, script = config.sections, {"lr": 0.1, "warmup_num_steps": 3, "total_num_steps": 9}
     json.dumps(sections.scaler, allow_nan=False)
+    scaler = LossScaler("cpu", **sections.scaler or {})
+    assert scaler.scale(torch.ones(())).isfinite()
     optimizer = torch.optim.SGD(params := [nn.Parameter(torch.ones(1))], 0.1)
     if sections.optimizer:
         optimizer = _sections.build_optimizer(sections.optimizer, params, script, config.source)

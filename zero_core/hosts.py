@@ -19,6 +19,8 @@ from ._host import free_memory, ranks_here
 from ._optimizer import CONVERTED
 from ._runtime import Runtime, known_runtimes, runtime_for
 from ._settings._deepspeed import read as read_deepspeed
+from ._settings._loss_scaler import LossScaler as LossScaler
+from ._settings._sections import Sections
 from ._settings._sections import WarmupSchedule as WarmupSchedule
 from ._settings._sections import build_optimizer as build_optimizer
 from ._settings._text_files import check_depth as check_depth
@@ -76,7 +78,7 @@ def for_engine(config: ZeroConfig, precision: str | None, device: torch.device) 
         device=config.device or device,
         gradient_clipping=None,
         gradient_accumulation_steps=None,
-        sections=type(config.sections)(),
+        sections=Sections(skips_overflow=config.sections.skips_overflow),
     )
 
 

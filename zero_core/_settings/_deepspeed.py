@@ -27,7 +27,9 @@ super_offload cpuadam_cores_perc"""
 HONOURED = {
     *_keys("", "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"),
     *_keys("", "communication_data_type optimizer.type optimizer.params scheduler.type scheduler.params bf16.enabled"),
-    *_keys("fp16.", "enabled loss_scale initial_scale_power loss_scale_window"),
+    *_keys("fp16.", "enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis"),
+    "fp16.min_loss_scale",
+    "bf16.check_grad_overflow",
     *_keys("torch_autocast.", "enabled dtype"),
     *_keys(
         _ZERO, "stage cpu_offload cpu_offload_param cpu_offload_params offload_optimizer.device offload_param.device"
@@ -44,8 +46,8 @@ NOT_NEEDED = {
         managed_gradient_accumulation graph_harvesting nebula optimizer.legacy_fusion
         torch_autocast.lower_precision_safe_modules""",
     ),
-    *_keys("fp16.", "auto_cast hysteresis consecutive_hysteresis min_loss_scale"),
-    *_keys("bf16.", "immediate_grad_update check_grad_overflow check_overflow"),
+    "fp16.auto_cast",
+    *_keys("bf16.", "immediate_grad_update check_overflow"),  # DeepSpeed names the latter, but never reads it.
     *_keys("bf16.", "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale"),
     *_keys(
         _ZERO,
@@ -165,7 +167,8 @@ def read(
     fields["source"] = source
     fields["sections"] = _sections.Sections(
         precision=precision,
-        scaler=_scaler(values),
+        scaler=_scaler(values, fields["param_dtype"]),
+        skips_overflow=bool(values.flag("bf16.check_grad_overflow")) and values.flag("bf16.enabled") is not False,
         batch_size=values.number("train_batch_size", 1),
         micro_batch_size=values.number("train_micro_batch_size_per_gpu", 1),
         optimizer=_sections.checked("optimizer", values.get("optimizer.type"), values.get("optimizer.params"), source),
@@ -203,11 +206,17 @@ def _precision(values: _Values) -> tuple[str | None, torch.dtype | None]:
     return "no" if fp16 is False and bf16 is False else None, None
 
 
-def _scaler(values: _Values) -> dict[str, Any]:
-    """Arguments of `torch.amp.GradScaler`."""
-    if fixed := values.number("fp16.loss_scale", 0, whole=False):
-        return {"init_scale": float(fixed), "growth_interval": 2**31 - 1, "backoff_factor": math.nextafter(1, 0)}
-    power, window = values.number("fp16.initial_scale_power", 0, 100), values.number("fp16.loss_scale_window", 1)
-    return ({} if power is None else {"init_scale": 2.0**power}) | (
-        {} if window is None else {"growth_interval": window}
-    )
+def _scaler(values: _Values, param_dtype: torch.dtype | None) -> dict[str, Any] | None:
+    """Arguments of `LossScaler`, or None where DeepSpeed too would use torch's scaler."""
+    if fixed := values.number("fp16.loss_scale", 0, 2**100, whole=False):
+        return {"loss_scale": fixed}
+    settings = {
+        "initial_scale_power": values.number("fp16.initial_scale_power", 0, 100),
+        "loss_scale_window": values.number("fp16.loss_scale_window", 1, 2**31 - 1),
+        "hysteresis": values.number("fp16.hysteresis", 0),
+        "consecutive_hysteresis": values.flag("fp16.consecutive_hysteresis"),
+        "min_loss_scale": values.number("fp16.min_loss_scale", 0, 2**100, whole=False),
+    }
+    given = {key: value for key, value in settings.items() if value is not None}
+    is_torch_autocast = param_dtype == torch.float32
+    return None if is_torch_autocast and not given else given

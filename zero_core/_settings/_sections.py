@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +42,8 @@ class Section(NamedTuple):
 @dataclass(frozen=True)
 class Sections:
     precision: str | None = None  # "no", "fp16" or "bf16"
-    scaler: dict[str, Any] = field(default_factory=dict)
+    scaler: dict[str, Any] | None = None  # the arguments of LossScaler that the file gives; None for the host's scaler
+    skips_overflow: bool = False  # whether a step with infinite or NaN gradients is skipped where no scaler would
     batch_size: int | None = None
     micro_batch_size: int | None = None
     optimizer: Section | None = None
@@ -101,13 +102,16 @@ class WarmupSchedule(LRScheduler):
 
     def __init__(self, optimizer: Optimizer, section: Section, script: Mapping[str, Any], source: str | None) -> None:
         self.kind, self.options = section.type, section.filled({"warmup_min_lr": 0.0, **script}, source)
+        self.options.setdefault("warmup_num_steps", 1000)
+        if self.kind == "warmupdecaylr":
+            self.options.setdefault("warmup_max_lr", 1e-3)
         if self.kind != "warmuplr" and "total_num_steps" not in self.options:
             raise ValueError(f"{source}: {self.kind} needs scheduler.params.total_num_steps.")
         super().__init__(optimizer)
 
     def get_lr(self) -> list:
         options, done = self.options, self.last_epoch - 1
-        warmup = max(options.get("warmup_num_steps", 1000), 2)
+        warmup = max(options.get("warmup_num_steps", 1000), 2)  # The options in an older checkpoint lack the defaults.
         rest = max(options.get("total_num_steps", 0) - warmup, 1)
         if done < warmup:
             linear = options.get("warmup_type") == "linear"
