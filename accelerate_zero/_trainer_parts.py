@@ -1,22 +1,60 @@
 """What turns a Trainer of transformers into a sharded one. It imports no transformers, so the launcher can wait."""
 
+import contextlib
 import functools
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from torch import nn
 
-from zero_core import hosts
+from zero_core import ZeroError, hosts
 
 from ._accelerator import Accelerator, _inner
+from ._overrides import script_values, warn_of_overrides
+from ._peft import is_peft_model, names_to_gather
 from ._plugin import ZeroPlugin
 
 _FOLDER = "zero"  # in each checkpoint-N
 Base: Any = object
+
+
+class _ArgumentsPlugin(ZeroPlugin):
+    """What `TrainingArguments.deepspeed_plugin` holds."""
+
+    @property
+    def zero_stage(self) -> int:
+        """Never 3. TRL takes that for DeepSpeed's engine, and works around it in ways that change the result."""
+        return min(self.config.stage, 2)
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute of a module or an instance for the length of the block."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
+
+
+def _refuse_deepspeed_checkpoint(folder: Path) -> None:
+    """The stock Trainer would find no optimizer.pt there, and go on with a fresh optimizer without a word."""
+    if (folder / _FOLDER).is_dir() or (folder / "optimizer.pt").is_file():
+        return
+    if files := [*folder.glob("*/*_optim_states.pt"), *folder.glob("*/*_model_states.pt")]:
+        raise ZeroError(
+            f"DeepSpeed wrote {folder}, and plain-zero cannot read the optimizer's state in {files[0].parent.name}/. "
+            "To go on from its weights with a fresh optimizer and schedule, load them with from_pretrained() and call "
+            "train() without resume_from_checkpoint. If the folder has no model file, DeepSpeed's zero_to_fp32.py "
+            "makes one."
+        )
 
 
 def accept_deepspeed_files(arguments: Any) -> None:
@@ -32,7 +70,7 @@ def accept_deepspeed_files(arguments: Any) -> None:
         if config:  # a stock Trainer stumbles over this plugin, where it would otherwise run without ZeRO
             is_json = isinstance(config, str) and config.lstrip().startswith("{")
             self.deepspeed = config
-            self.deepspeed_plugin = ZeroPlugin(config=json.loads(config) if is_json else config)
+            self.deepspeed_plugin = _ArgumentsPlugin(config=json.loads(config) if is_json else config)
 
     post_init.reads_deepspeed = True  # type: ignore[attr-defined]
     arguments.__post_init__ = post_init
@@ -48,7 +86,7 @@ class ShardedTrainer(Base):
                 raise ValueError("Both zero= and TrainingArguments(deepspeed=...) give the ZeRO settings. Keep one.")
             return Accelerator(zero_plugin=self._zero or deepspeed_plugin, **options)
 
-        with mock.patch.object(sys.modules["transformers.trainer"], "Accelerator", make):
+        with _replaced(sys.modules["transformers.trainer"], "Accelerator", make):
             super().create_accelerator_and_postprocess()
         args, config, script = self.args, self.accelerator.zero_config, "TrainingArguments"
         if args.n_gpu > 1:
@@ -62,41 +100,45 @@ class ShardedTrainer(Base):
 
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
         """Sharding moves it, bucket by bucket. Below stage 3 it fits, and some trainers run it before that."""
-        if self.accelerator.zero_config.stage < 3 and hosts.engine_of(model) is None:
+        if hosts.engine_of(model) is not None:
+            return
+        if self.accelerator.zero_config.stage < 3:
             super()._move_model_to_device(model, device)
-
-    def _script_values(self) -> dict[str, Any]:
-        args = self.args
-        adam = {"betas": [args.adam_beta1, args.adam_beta2], "eps": args.adam_epsilon}
-        return adam | {"lr": args.learning_rate, "weight_decay": args.weight_decay, "warmup_max_lr": args.learning_rate}
+        elif getattr(self.args, "precompute_ref_log_probs", False):
+            # TRL's constructors are about to run the model on the device, where it may fit only when sharded.
+            self.accelerator._shard(model)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         config = self.accelerator.zero_config
         if self.optimizer is None and config.sections.optimizer is not None:
             params = [param for param in self.model.parameters() if param.requires_grad]
             self.optimizer: Any = hosts.build_optimizer(
-                config.sections.optimizer, params, self._script_values(), config.source
+                config.sections.optimizer, params, script_values(self.args), config.source
             )
             vars(self.optimizer)["_from_config"] = True
         return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        config = self.accelerator.zero_config
+        config, is_new = self.accelerator.zero_config, self.lr_scheduler is None
+        inner = _inner(optimizer or self.optimizer)
         if config.sections.scheduler is not None and not isinstance(self.lr_scheduler, hosts.WarmupSchedule):
             if self.lr_scheduler is not None:
                 raise ValueError(f"Both {config.source} and the script define the scheduler. Remove one.")
-            steps = {
-                "total_num_steps": num_training_steps,
-                "warmup_num_steps": self.args.get_warmup_steps(num_training_steps),
-            }
-            script, optimizer = self._script_values() | steps, _inner(optimizer or self.optimizer)
-            self.lr_scheduler: Any = hosts.WarmupSchedule(optimizer, config.sections.scheduler, script, config.source)
+            script = script_values(self.args, num_training_steps)
+            self.lr_scheduler: Any = hosts.WarmupSchedule(inner, config.sections.scheduler, script, config.source)
             self._created_lr_scheduler = True
+        if is_new and self.is_world_process_zero():
+            warn_of_overrides(config, self.args, num_training_steps, inner, self.lr_scheduler)
         return super().create_scheduler(num_training_steps, optimizer)
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Leaves a plain model, as DDP does, unless it only fits sharded."""
-        result = super().train(*args, **kwargs)
+        from transformers.trainer_utils import get_last_checkpoint
+
+        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
+        if folder:
+            _refuse_deepspeed_checkpoint(Path(folder))
+        result = super().train(resume_from_checkpoint, *args, **kwargs)
         self.accelerator.detach()
         return result
 
@@ -121,11 +163,17 @@ class ShardedTrainer(Base):
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         if (engine := hosts.engine_of(self.model)) is not None:
-            self._whole_state = hosts.stored_state_dict(engine, self.args.should_save, _saved_names(self.model))
+            # No name is left out, because a subclass may write any. A weight that is not gathered here stays in the
+            # dict as the parameter itself, which is gathered if it is read.
+            state = engine.model.state_dict(keep_vars=True)
+            names = names_to_gather(getattr(engine.model, "_orig_mod", engine.model), state)
+            self._whole_state = state | hosts.stored_state_dict(engine, self.args.should_save, names.__contains__)
         try:
             super().save_model(*args, **kwargs)
         finally:
             self._whole_state = None
+        if kwargs.get("_internal_call"):
+            hosts.barrier()  # PEFT reads some modules as rank 0 saves, and the Trainer's own barrier comes next.
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         super()._save(output_dir, self._whole_state if state_dict is None else state_dict)
@@ -151,11 +199,17 @@ class ShardedTrainer(Base):
 
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()  # rank 0 may still be writing it
-        super()._load_best_model()
+        with self._keeping_adapter_parameters(self.model):
+            super()._load_best_model()
 
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with self._keeping_adapter_parameters(self.model):
+            super()._load_from_checkpoint(*args, **kwargs)
 
-def _saved_names(model: Any) -> Any:
-    """Of a PEFT model's base, only what PEFT may save beside the adapters is gathered."""
-    if not isinstance(adapters := getattr(model, "peft_config", None), dict):
-        return lambda name: True
-    return lambda name: any(part in name for part in (*adapters, "bias", "embed", "lm_head", "wte", "shared", "prompt"))
+    @staticmethod
+    def _keeping_adapter_parameters(model: Any) -> contextlib.AbstractContextManager:
+        """PEFT replaces the 16-bit adapters that it has loaded with fp32 copies, which would lose their masters."""
+        model = getattr(model, "_orig_mod", model)
+        if hosts.engine_of(model) is None or not is_peft_model(model):
+            return contextlib.nullcontext()
+        return _replaced(model, "load_adapter", functools.partial(model.load_adapter, autocast_adapter_dtype=False))
