@@ -1,5 +1,6 @@
 """What the Trainer of transformers saves, loads and refuses, and TRL's trainers, against the stock ones under DDP."""
 
+import importlib.util
 import warnings
 
 import peft
@@ -191,6 +192,8 @@ def test_one_warning_names_what_the_file_overrides(tmp_path):
 
 # TRL
 
+NEEDS_TRL = pytest.mark.skipif(importlib.util.find_spec("trl") is None, reason="TRL is not installed")
+
 
 def trl_trainer(method, stage, folder, with_lora=True, **options):
     """The stock trainer for stage 0."""
@@ -237,6 +240,7 @@ def trl_trainer(method, stage, folder, with_lora=True, **options):
     return (type("Sharded", (mixin, stock), {}) if stage else stock)(str(base), args=args, **parts)
 
 
+@NEEDS_TRL
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("method", "with_lora"),
@@ -251,6 +255,7 @@ def test_trl_with_a_deepspeed_config_equals_ddp(method, with_lora, tmp_path):
     assert_same(*results, 2e-5)
 
 
+@NEEDS_TRL
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("method", "with_lora"), [("DPO", True), ("DPO", False), ("KTO", True)])
 def test_reference_log_probs_are_precomputed_on_the_sharded_model(method, with_lora, tmp_path):
@@ -263,6 +268,7 @@ def test_reference_log_probs_are_precomputed_on_the_sharded_model(method, with_l
     assert_same(*results, 2e-5)
 
 
+@NEEDS_TRL
 @pytest.mark.ranks(2)
 def test_a_model_that_was_sharded_to_precompute_resumes_bit_identically_in_bf16(tmp_path):
     results = []
