@@ -70,8 +70,14 @@ def save(accelerator: Any, output_dir: Any) -> Path:
 
 def folder_to_load(accelerator: Any, input_dir: Any) -> Path:
     hosts.wait_for_saves()
-    if input_dir is not None:
-        return Path(input_dir).expanduser()
+    folder = _latest(accelerator) if input_dir is None else Path(input_dir).expanduser()
+    # Under DeepSpeed, Accelerate writes its usual random_states files, but keeps the optimizer out of optimizer.bin.
+    if not (folder / "optimizer.bin").exists():
+        hosts.Checkpoint.refuse_deepspeed(folder)
+    return folder
+
+
+def _latest(accelerator: Any) -> Path:
     if not accelerator.project_configuration.automatic_checkpoint_naming:
         raise ValueError("load_state() needs a folder, unless automatic_checkpoint_naming is on.")
     whole = [p for p in _numbered(accelerator) if hosts.is_checkpoint(p) or any(p.glob("random_states_*.pkl"))]
@@ -84,23 +90,21 @@ def load(accelerator: Any, folder: Path, trusted: bool, strict: bool) -> None:
     checkpoint = hosts.Checkpoint(hosts.runtime(accelerator.zero_config), folder, trusted)
     tree, models, others = checkpoint.state, accelerator._models, _others(accelerator)
     optimizers = [wrapper.optimizer for wrapper in accelerator._optimizers]
-    for kind, things in ({"models": models, "optimizers": optimizers} | others).items():
+    for kind, things in ({"models": models} | others).items():
         saved = len(tree.get(kind, ()))
         if saved != len(things) and (things or kind == "registered objects") and kind != "scalers":
             raise checkpoint.mismatch(f"holds {saved} {kind}, not {len(things)}. Prepare the same objects as then.")
     stored = [(m, s, f"models/{i}") for i, (m, s) in enumerate(zip(models, tree["models"])) if s is not None]
     for model, state, path in stored:
         checkpoint.check_model(model, state, path, strict)
-    for optimizer, state in zip(optimizers, tree["optimizers"]):
-        checkpoint.check_optimizer(optimizer, state, models)
+    matched = checkpoint.match_optimizers(optimizers, tree["optimizers"], models)
 
     kept = list(models)
     for hook in accelerator._load_model_state_pre_hook.values():
         hook(kept, str(folder))
     for model, state, path in stored:
         checkpoint.load_model(model, state, path) if model in kept else None
-    for optimizer, state in zip(optimizers, tree["optimizers"]):
-        checkpoint.load_optimizer(optimizer, state, models)
+    checkpoint.load_optimizers(optimizers, matched, models)
     for kind, things in others.items():
         for thing, state in zip(things, tree.get(kind, ())):
             thing.load_state_dict(state)

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 from typing import Any
 
+from . import _load_from_checkpoint
 from ._fabric import FabricMixin
 from ._trainer import TrainerMixin
 
@@ -28,6 +29,8 @@ def _define(name: str, mixin: type, package: str) -> Any:
     registry = strategies.StrategyRegistry if mixin is TrainerMixin else strategies.STRATEGY_REGISTRY
     for preset, settings in _PRESETS.items():
         registry.register(preset, strategy, f"plain-zero: {settings}", override=True, **settings)
+    if mixin is TrainerMixin:
+        _load_from_checkpoint.install(package)
     return strategy
 
 

@@ -88,6 +88,7 @@ class FabricMixin(CommonMixin):
     def load_checkpoint(self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None) -> dict:
         checkpoint = self._open(path, weights_only)
         if checkpoint is None:
+            hosts.Checkpoint.refuse_deepspeed(path)
             return super().load_checkpoint(path, state, strict, weights_only=weights_only)
         if isinstance(state, nn.Module | Optimizer):
             raise checkpoint.mismatch("is a sharded checkpoint. Use fabric.load(path, {name: object}), not load_raw().")

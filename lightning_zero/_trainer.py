@@ -170,6 +170,7 @@ class TrainerMixin(CommonMixin):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         self._checkpoint = self._open(checkpoint_path, weights_only)
         if self._checkpoint is None:
+            hosts.Checkpoint.refuse_deepspeed(checkpoint_path)
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
         if "state_dict" not in self._checkpoint.state:
             raise self._checkpoint.mismatch("was not saved by a Trainer. Load it the way it was saved.")

@@ -15,9 +15,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_zero
+import ranks
 from harness import WIDTH, Tower, adamw, assert_same, live_bytes
 from lightning_zero import ZeroFabricStrategy, ZeroStrategy
 from ranks import DEVICE
+from test_checkpoint_folders import on_rank_0, write_like_deepspeed
 from zero_core import ZeroError
 from zero_core._commands._cli import main as command
 
@@ -503,3 +505,78 @@ def test_fabric_resume(stage, sharded, tmp_path):
 
     run(steps=range(2), folder=tmp_path / "a")
     assert_same(run(steps=range(2, 4), folder=tmp_path / "a", load=True), run(), 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_load_from_checkpoint_reads_the_folder(package, tmp_path):
+    root = importlib.import_module(package)
+
+    class Net(Steps, root.LightningModule):
+        pass
+
+    class Data(root.LightningDataModule):
+        def __init__(self, count=3):
+            super().__init__()
+            self.save_hyperparameters({"count": count})
+
+        def train_dataloader(self):
+            return data(self.hparams.count)
+
+    best, module = root.callbacks.ModelCheckpoint(tmp_path), Net(dropout=0.25)
+    options = {"callbacks": [best], "enable_checkpointing": True, "max_epochs": 1, "limit_val_batches": 0}
+    trainer_for("zero3", package, **options).fit(module, datamodule=Data(12))
+    for _ in range(1 + dist.get_rank()):  # The second time, rank 1 is alone.
+        loaded = Net.load_from_checkpoint(best.best_model_path, map_location="cpu")
+        assert_same(loaded.state_dict(), module.state_dict(), 0)
+    assert (loaded.dropout.p, Data.load_from_checkpoint(best.best_model_path).hparams.count) == (0.25, 12)
+    for where in (DEVICE, {"cpu": DEVICE}, lambda storage, _: storage.to(device=torch.device(DEVICE))):
+        assert Net.load_from_checkpoint(best.best_model_path, map_location=where).device.type == DEVICE
+    assert Net.load_from_checkpoint(best.best_model_path, dropout=0.5).dropout.p == 0.5
+
+    class Wider(Net):
+        def configure_model(self):
+            self.extra = nn.Linear(1, 1)
+
+    with pytest.raises(RuntimeError, match="Missing key"):
+        Wider.load_from_checkpoint(best.best_model_path)
+    assert_same(Wider.load_from_checkpoint(best.best_model_path, strict=False).net.head.bias, module.net.head.bias, 0)
+
+
+class OnFrozenBase(Module):
+    def __init__(self, base_seed=0):
+        torch.manual_seed(base_seed)
+        super().__init__()
+        self.net.blocks.requires_grad_(False)
+
+
+def save_adapters(folder, precision):
+    strategy = ZeroStrategy(stage=3, adapter_only=True)
+    trainer, module = fitted(strategy, OnFrozenBase, precision=precision, max_epochs=1, limit_val_batches=0)
+    trainer.save_checkpoint(folder / "last.ckpt")
+    on_rank_0(lambda: torch.save(module.net.head.weight.detach().float(), folder / "head.pt"))
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_load_from_an_adapter_only_checkpoint_in_another_process(precision, tmp_path):
+    ranks.run(2, save_adapters, folder=tmp_path, precision=precision)
+    module = OnFrozenBase.load_from_checkpoint(tmp_path / "last.ckpt")
+    assert_same(module.net.head.weight.detach(), torch.load(tmp_path / "head.pt"), 0)
+    assert_same(module.net.blocks.state_dict(), OnFrozenBase().net.blocks.state_dict(), 0)
+    with pytest.raises(ZeroError, match=r"trained on another base: net\.blocks\.0"):
+        OnFrozenBase.load_from_checkpoint(tmp_path / "last.ckpt", base_seed=1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["", "checkpoint/mp_rank_00_model_states.pt"])
+def test_deepspeeds_checkpoint_is_refused_by_name(name, tmp_path):
+    on_rank_0(lambda: write_like_deepspeed(tmp_path, "checkpoint"))
+    fabric = lightning.Fabric(strategy="zero2", **cluster("lightning.fabric"))
+    fabric.launch()
+    for load in (
+        lambda: fabric.load(tmp_path / name, {"model": fabric.setup(Tower())}, strict=False),
+        lambda: fitted("zero2", ckpt_path=tmp_path / name),
+        lambda: Module.load_from_checkpoint(tmp_path / name),
+    ):
+        with pytest.raises(ZeroError, match="written by DeepSpeed"):
+            load()

@@ -51,6 +51,9 @@ def shard(
     _check_offload(model, config, runtime.wire.shards.world, optimizers)
 
     owner = ShardedModel(model, config, runtime, device)
+    # Optimizer state that was loaded under an earlier engine still waits for its optimizer.
+    earlier = (slot.owner for param in model.parameters() if (slot := SLOTS.get(id(param))))
+    owner.on_new_optimizer = next((old.on_new_optimizer for old in earlier if old.on_new_optimizer), None)
     owner.attach(_predecessors(owner), init)
     _update_global_hooks(needed=True)
     engine = Engine(owner)
@@ -180,27 +183,23 @@ class Engine:
     ) -> Any:
         """Loads what `save` wrote, in any layout, and returns its `extra`. Every rank calls it.
 
-        Everything is checked before anything changes. `optimizers=False` loads the weights alone.
+        Everything is checked before anything changes. The state of an optimizer that has not been added yet waits
+        for it; `optimizers=False` loads the weights alone.
         `weights_only` is as in `torch.load`: without it, the files can run code.
         """
         models, live = self._with(others)
         checkpoint = Checkpoint(self._owner.runtime, folder, trusted=not weights_only)
-        tree, live = checkpoint.state, live if optimizers else []
+        tree = checkpoint.state
         if not (isinstance(tree, dict) and {"models", "optimizers"} <= tree.keys()):
             raise checkpoint.mismatch("was saved through Lightning. Load it there, or use `plain-zero export`.")
         if len(tree["models"]) != len(models):
             raise checkpoint.mismatch(f"holds {len(tree['models'])} models. Pass the same engines as to save().")
-        if live and len(tree["optimizers"]) != len(live):
-            counts = f"{len(tree['optimizers'])} optimizers, not {len(live)}"
-            raise checkpoint.mismatch(f"holds {counts}. Add the same ones first, or pass optimizers=False.")
-        for on_model, on_optimizer in (
-            (checkpoint.check_model, checkpoint.check_optimizer),
-            (checkpoint.load_model, checkpoint.load_optimizer),
-        ):
-            for index, (model, state) in enumerate(zip(models, tree["models"])):
-                on_model(model, state, f"models/{index}")  # type: ignore[operator]
-            for optimizer, state in zip(live, tree["optimizers"]):
-                on_optimizer(optimizer, state, models)
+        for index, (model, state) in enumerate(zip(models, tree["models"])):
+            checkpoint.check_model(model, state, f"models/{index}")
+        matched = checkpoint.match_optimizers(live, tree["optimizers"], models) if optimizers else []
+        for index, (model, state) in enumerate(zip(models, tree["models"])):
+            checkpoint.load_model(model, state, f"models/{index}")
+        checkpoint.load_optimizers(live, matched, models)
         return tree.get("extra")
 
     def _with(self, others: tuple["Engine", ...]) -> tuple[list[nn.Module], list[Optimizer]]:
@@ -226,6 +225,7 @@ class Engine:
             runtime.gradients.settle([self._owner])
             runtime.coordinator.meet("detach()")
             self._owner.close(set(), optimizer_state, None if device is None else torch.device(device))
+            self._owner.on_new_optimizer = None
             _update_global_hooks(needed=any(owner.id for owner in MODELS))
 
 

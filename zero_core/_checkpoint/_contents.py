@@ -1,5 +1,6 @@
 """Puts models and optimizers into a checkpoint by parameter name, and takes them out again after checking the fit."""
 
+import copy
 import itertools
 import json
 import os
@@ -10,22 +11,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from .. import _torch
 from .._errors import ZeroError
 from .._layout import lay_out
+from .._model import ShardedModel
 from .._optimizer import CONVERTED
 from .._optimizer_kinds import Sharding
 from .._pieces import Piece
 from .._runtime import Runtime
 from .._sharded import Sharded
 from .._slots import SLOTS
-from . import _format
+from . import _dtensors, _format, _unsharded
+from ._late_optimizers import WaitingState, hyperparameters
+from ._names import parameter_names, plain_name, saved_names, some
 from ._read import Files, Stored
 from ._write import together, wait_for_saves, write
-
-_BLOCK = 2**22  # elements that a fingerprint takes at a time
 
 
 class _WeightPiece(Piece):
@@ -44,7 +47,9 @@ class _WeightPiece(Piece):
     raw = values
 
 
-def _weight_piece(runtime: Runtime, param: Tensor) -> Piece:
+def _weight_piece(runtime: Runtime, name: str, param: Tensor) -> Piece:
+    if isinstance(param, DTensor):
+        return _dtensors.gather_piece(runtime, name, param)
     with _torch.internal():
         slot = SLOTS.get(id(param))
         if slot is not None and slot.bucket is not None and not slot.departed():
@@ -56,37 +61,16 @@ def _weight_piece(runtime: Runtime, param: Tensor) -> Piece:
     return piece
 
 
-def _fingerprint(piece: Piece) -> int:
-    """Adds up over pieces, so it is the same in any layout, and for any float dtype that holds the same values."""
-    values, total = piece.values(), torch.zeros((), dtype=torch.int64, device=piece.device)
-    for start in range(0, values.numel(), _BLOCK):
-        block = values[start : start + _BLOCK]
-        bits = (block.float().view(torch.int32) if block.is_floating_point() else block).long()
-        positions = torch.arange(len(block), device=block.device) + (piece.place.mine.start + start)
-        mixed = (positions + 1) * 0x2545F4914F6CDD1D
-        total += (bits * ((mixed ^ (mixed >> 29)) | 1)).sum()
-    return int(total)
-
-
 def _fingerprints(runtime: Runtime, tensors: dict[str, Tensor]) -> dict[str, int]:
-    mine = [_fingerprint(_weight_piece(runtime, tensor)) for tensor in tensors.values()]
+    pieces = (_weight_piece(runtime, name, tensor) for name, tensor in tensors.items())
+    mine = [_format.fingerprint(piece.values(), piece.place.mine.start) for piece in pieces]
     return {name: sum(parts) % 2**64 for name, parts in zip(tensors, zip(*runtime.wire.shards.exchange(mine)))}
 
 
-def plain_name(name: str) -> str:
-    return name.replace("_orig_mod.", "")  # from torch.compile
-
-
-def _names(optimizer: Optimizer, models: Sequence[nn.Module]) -> tuple[list[str], dict[str, Tensor]]:
-    """The optimizer's parameters' names, and those parameters that are in none of the models."""
-    known: dict[Tensor, str] = {}
-    for number, model in enumerate(models):
-        for name, param in model.named_parameters():
-            known.setdefault(param, f"model{number}:{plain_name(name)}" if number else plain_name(name))
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    loose = {f"loose:{index}": param for index, param in enumerate(p for p in params if p not in known)}
-    known |= {param: name for name, param in loose.items()}
-    return [known[param] for param in params], loose
+def _owners(runtime: Runtime, models: Sequence[nn.Module]) -> list[ShardedModel]:
+    """A model may be wrapped, as by torch.compile."""
+    modules = {id(module) for model in models for module in model.modules()}
+    return [owner for owner in runtime.models if id(owner.model) in modules]
 
 
 class Snapshot:
@@ -100,30 +84,34 @@ class Snapshot:
         self._kept: list[Any] = []  # rank 0 may save what another rank has dropped from its tree
         runtime.coordinator.meet("saving a checkpoint")
         runtime.window.release_all()
+        self._models: list[nn.Module] = []
         self._id, self._serial = runtime.coordinator.register(self), itertools.count()
 
     def _lazy(self, piece: Piece) -> Sharded:
         self.runtime.ledger.enter(piece, self._id, next(self._serial))
         return Sharded.over(piece, piece.dtype)
 
-    def _weight(self, param: Tensor) -> Sharded:
+    def _weight(self, name: str, param: Tensor) -> Sharded:
         if param not in self._weights:
-            self._weights[param] = self._lazy(_weight_piece(self.runtime, param))
+            self._weights[param] = self._lazy(_weight_piece(self.runtime, name, param))
         return self._weights[param]
 
     def model(self, model: nn.Module, path: str, adapter_only: bool = False) -> dict[str, Any]:
         """Its state dict. `path` is where that will be in the saved tree, as in "models/0"."""
+        self._models.append(model)
         state, base = model.state_dict(keep_vars=True), {}
-        buffers = set(model.buffers())
+        buffers = {buffer for buffer in model.buffers() if not isinstance(buffer, DTensor)}
         scales = tuple(f"{name}." for name, param in model.named_parameters() if "quant_state" in vars(param))
         own = {name: value for name, value in state.items() if isinstance(value, Tensor) and value in buffers}
         for name, value in list(state.items()):
-            if isinstance(value, nn.Parameter) and not _torch.is_wrapper(value):
+            if isinstance(value, DTensor):
+                state[name] = self._weight(name, value)
+            elif isinstance(value, nn.Parameter) and not _torch.is_wrapper(value):
                 slot = SLOTS.get(id(value))
                 if adapter_only and not (value.requires_grad or (slot and slot.trainable)):
                     base[plain_name(name)] = state.pop(name)
                 else:
-                    state[name] = self._weight(value)
+                    state[name] = self._weight(name, value)
             elif name.startswith(scales):  # bitsandbytes saves these but cannot load them, so they have to match
                 base[plain_name(name)] = state.pop(name) if adapter_only else value
         self._notes[path] = {
@@ -140,7 +128,7 @@ class Snapshot:
 
     def optimizer(self, optimizer: Optimizer, models: Sequence[nn.Module]) -> dict[str, Any]:
         """Its state dict, with names in place of positions."""
-        converted, (names, loose) = CONVERTED.get(id(optimizer)), _names(optimizer, models)
+        converted, (names, loose) = CONVERTED.get(id(optimizer)), parameter_names(optimizer, models)
         saved = optimizer.state_dict() if converted is None else converted.state.lazy_state_dict(self._lazy)
         self._kept.append(saved)
         return saved | {
@@ -149,13 +137,18 @@ class Snapshot:
                 group | {"params": [names[i] for i in group["params"]]} for group in saved["param_groups"]
             ],
             "class": type(optimizer).__name__,
-            "loose": {name: self._weight(param) for name, param in loose.items()},
+            "built_with": hyperparameters(optimizer.defaults),
+            "loose": {name: self._weight(name, param) for name, param in loose.items()},
         }
 
     def save(self, folder: str | os.PathLike, tree: Any, own: Any = None, asynchronous: bool = False) -> Future[None]:
         """`own` is saved for each rank, and comes back at the same world size."""
         shared, own = {"state": tree, "models": self._notes}, {"state": own, "buffers": self._buffers}
-        return write(self.runtime, _format.as_path(folder), shared, own, asynchronous)
+        saving = write(self.runtime, _format.as_path(folder), shared, own, asynchronous)
+        for owner in _owners(self.runtime, self._models):
+            if isinstance(owner.on_new_optimizer, WaitingState):
+                owner.on_new_optimizer.warn_of_save()
+        return saving
 
 
 def _library_configs(model: nn.Module) -> list[dict[str, Any]]:
@@ -183,6 +176,11 @@ def _jsonable(value: Any) -> Any:
 class Checkpoint:
     """A verified checkpoint. Opening it and `check_*` change nothing. Every rank makes the same calls."""
 
+    # These need no other rank, and no open checkpoint.
+    refuse_deepspeed = staticmethod(_format.refuse_deepspeed)
+    read_alone = staticmethod(_unsharded.read_alone)
+    with_base = staticmethod(_unsharded.with_base)
+
     def __init__(self, runtime: Runtime, folder: str | os.PathLike, trusted: bool = False) -> None:
         self.runtime, self.folder, wire = runtime, _format.as_path(folder), runtime.wire
         wait_for_saves(runtime)
@@ -190,7 +188,7 @@ class Checkpoint:
         runtime.coordinator.meet("loading a checkpoint")
         runtime.window.release_all()
         with together(wire, "Nothing was loaded"):
-            files = Files(self.folder)
+            self.files = files = Files(self.folder)
             files.verify(wire.rank, wire.world)
         with together(wire, "Nothing was loaded"):
             shared = files.tree(trusted=trusted)
@@ -237,35 +235,78 @@ class Checkpoint:
     def load_model(self, model: nn.Module, state: dict[str, Any], path: str) -> None:
         mine = model.state_dict(keep_vars=True)
         saved = {plain_name(name): value for name, value in state.items()} | self._buffers.get(path, {})
-        fitted = OrderedDict((name, saved[plain_name(name)]) for name in mine if plain_name(name) in saved)
+        fitted = OrderedDict(
+            (name, _dtensors.laid_out_like(value, name, saved[plain_name(name)]))
+            for name, value in mine.items()
+            if plain_name(name) in saved
+        )
         fitted._metadata = getattr(state, "_metadata", getattr(mine, "_metadata", None))  # type: ignore[attr-defined]
         model.load_state_dict(fitted, strict=False)
+        for owner in _owners(self.runtime, [model]):
+            owner.on_new_optimizer = None  # Optimizer state from an earlier load does not belong to these weights.
         self.runtime.coordinator.meet("loading a checkpoint")
 
+    def match_optimizers(
+        self, optimizers: Sequence[Optimizer], saved: Sequence[dict[str, Any]], models: Sequence[nn.Module]
+    ) -> list[dict[str, Any]]:
+        """`saved` in the order of `optimizers`, which it must fit, followed by the entries that none of them takes."""
+        if len(optimizers) > len(saved):
+            raise self.mismatch(
+                f"holds {len(saved)} optimizers, not {len(optimizers)}. Add the new ones after the load, or load the "
+                "weights alone (optimizers=False)."
+            )
+        matched, rest = [], list(saved)
+        for optimizer in optimizers:
+            names = parameter_names(optimizer, models)[0]
+            fitting = [i for i, entry in enumerate(rest) if not self.optimizer_misfit(optimizer, entry, models)]
+            overlapping = [i for i, entry in enumerate(rest) if saved_names(entry).intersection(names)]
+            matched.append(rest.pop((fitting or overlapping or [0])[0]))
+            self.check_optimizer(optimizer, matched[-1], models)
+        return matched + rest
+
+    def load_optimizers(
+        self, optimizers: Sequence[Optimizer], matched: list[dict[str, Any]], models: Sequence[nn.Module]
+    ) -> None:
+        """Loads what `match_optimizers` returned, after the models. The rest waits for optimizers that come later."""
+        for optimizer, saved in zip(optimizers, matched):
+            self.load_optimizer(optimizer, saved, models)
+        if rest := matched[len(optimizers) :]:
+            with together(self.runtime.wire, "The optimizers' state was not loaded"):
+                self.files.hold(rest)
+            emptied = copy.copy(self)  # It must not keep the rest of the checkpoint in memory.
+            emptied.state, emptied.own, emptied._buffers = None, None, {}
+            waiting = WaitingState(emptied, rest, models, optimizers)
+            for owner in _owners(self.runtime, models):
+                owner.on_new_optimizer = waiting
+
     def check_optimizer(self, optimizer: Optimizer, saved: dict[str, Any], models: Sequence[nn.Module]) -> None:
-        fix = "Build the optimizer as it was when saved, or load the weights alone."
+        if problem := self.optimizer_misfit(optimizer, saved, models):
+            raise self.mismatch(f"{problem}. Build the optimizer as it was when saved, or load the weights alone.")
+
+    def optimizer_misfit(self, optimizer: Optimizer, saved: dict[str, Any], models: Sequence[nn.Module]) -> str | None:
         if saved["class"] != type(optimizer).__name__:
-            raise self.mismatch(f"holds the state of {saved['class']}, not of {type(optimizer).__name__}. {fix}")
+            return f"holds the state of {saved['class']}, not of {type(optimizer).__name__}"
         if len(saved["param_groups"]) != len(optimizer.param_groups):
             counts = f"{len(saved['param_groups'])} parameter groups, not {len(optimizer.param_groups)}"
-            raise self.mismatch(f"holds an optimizer with {counts}. {fix}")
-        names, loose = _names(optimizer, models)
+            return f"holds an optimizer with {counts}"
+        names, loose = parameter_names(optimizer, models)
         for number, (group, old) in enumerate(zip(optimizer.param_groups, saved["param_groups"])):
             own, names = names[: len(group["params"])], names[len(group["params"]) :]
             resized = [name for name in own if name in loose and name in saved["loose"]]
             resized = [name for name in resized if saved["loose"][name].shape != loose[name].shape]
             if different := sorted({*own} ^ {*old["params"]}) or resized:
-                raise self.mismatch(f"holds an optimizer whose group {number} differs in {some(different)}. {fix}")
+                return f"holds an optimizer whose group {number} differs in {some(different)}"
         converted = CONVERTED.get(id(optimizer))
         if converted is not None and converted.state.sharding is Sharding.ELEMENTWISE:
-            for name, param in zip(_names(optimizer, models)[0], converted.params()):
+            for name, param in zip(parameter_names(optimizer, models)[0], converted.params()):
                 for key, value in saved["state"].get(name, {}).items():
                     if isinstance(value, Stored) and value.shape != param.shape:
                         shapes = f"{list(value.shape)}, not {list(param.shape)}"
-                        raise self.mismatch(f"holds an optimizer whose {key} for {name} has shape {shapes}. {fix}")
+                        return f"holds an optimizer whose {key} for {name} has shape {shapes}"
+        return None
 
     def load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any], models: Sequence[nn.Module]) -> None:
-        names, loose = _names(optimizer, models)
+        names, loose = parameter_names(optimizer, models)
         with torch.no_grad():
             for name, param in loose.items():
                 if slot := SLOTS.get(id(param)):
@@ -281,13 +322,9 @@ class Checkpoint:
 def by_position(saved: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """A plain optimizer state dict, for parameters in the order of `names`."""
     index = {name: position for position, name in enumerate(names)}
-    return {key: value for key, value in saved.items() if key not in ("class", "loose")} | {
+    return {key: value for key, value in saved.items() if key not in ("class", "built_with", "loose")} | {
         "state": {index.get(name, name): state for name, state in saved["state"].items()},
         "param_groups": [
             group | {"params": sorted(index[n] for n in group["params"])} for group in saved["param_groups"]
         ],
     }
-
-
-def some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -16,7 +16,9 @@ from .. import _torch
 from .._errors import ZeroError
 from .._layout import split_by_size
 from . import _format
-from ._contents import by_position, plain_name, some
+from ._contents import by_position
+from ._folder import new_token
+from ._names import plain_name, some
 from ._read import Files
 
 
@@ -29,7 +31,7 @@ def export(
     files = Files(folder)
     files.verify()
     shared = files.tree(all_lazy=True, trusted=trusted)
-    partial = out.with_name(f".{out.name}.partial-{os.getpid()}")
+    partial = out.with_name(f".{out.name}.partial-{new_token()}")
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
         if out.suffix == ".ckpt":

@@ -19,11 +19,13 @@ VERSION = 1
 MANIFEST = "checkpoint.json"
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
 _FILE = re.compile(rf"{DATA_FOLDER.pattern}/[\w-]+\.(safetensors|pt)")
+_DEEPSPEED_FILE = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt")
 DTYPES = {  # with their names in safetensors
     **{"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64", "bool": "BOOL"},
     **{"int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8"},
     **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"},
 }
+_BLOCK = 2**22  # elements that a fingerprint takes at a time
 MARK = "plain-zero tensor"  # (MARK, key) stands for a tensor in the saved objects
 
 
@@ -40,6 +42,25 @@ def is_checkpoint(folder: str | os.PathLike) -> bool:
     return (Path(folder).expanduser() / MANIFEST).is_file()
 
 
+def refuse_deepspeed(path: str | os.PathLike) -> None:
+    """Raises for a DeepSpeed checkpoint: its folder, a tag's folder in that, or one of its files.
+
+    The tag is `global_step<N>` by default, `checkpoint` under Lightning and `pytorch_model` under Accelerate.
+    """
+    path = Path(path).expanduser()
+    folder = path.parent if path.name == "latest" and path.is_file() else path
+    if os.path.isdir(folder) and not is_checkpoint(folder):
+        files = [*folder.glob("*_states.pt"), *folder.glob("*/*_states.pt")]
+    else:
+        files = [path] if os.path.isfile(path) else []
+    if found := sorted(file for file in files if _DEEPSPEED_FILE.fullmatch(file.name)):
+        raise ZeroError(
+            f"{path} was written by DeepSpeed (see {found[0].name}), and plain-zero cannot read its weights or its "
+            "optimizer state. Convert the weights with the zero_to_fp32.py that DeepSpeed saved with it, load them "
+            "into the model, and start a new optimizer; or finish that run under DeepSpeed."
+        )
+
+
 def describe_file(path: Path) -> dict[str, int]:
     checksum, size = 0, 0
     with path.open("rb") as file:
@@ -50,6 +71,21 @@ def describe_file(path: Path) -> dict[str, int]:
 
 def tensor_checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.detach().cpu().to_dense().reshape(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
+
+
+def fingerprint(values: Tensor, offset: int) -> int:
+    """Of a tensor's elements from `offset` on.
+
+    It adds up over pieces, so it is the same in any layout, and for any float dtype that holds the same values.
+    """
+    total = torch.zeros((), dtype=torch.int64, device=values.device)
+    for start in range(0, values.numel(), _BLOCK):
+        block = values[start : start + _BLOCK]
+        bits = (block.float().view(torch.int32) if block.is_floating_point() else block).long()
+        positions = torch.arange(len(block), device=block.device) + (offset + start)
+        mixed = (positions + 1) * 0x2545F4914F6CDD1D
+        total += (bits * ((mixed ^ (mixed >> 29)) | 1)).sum()
+    return int(total)
 
 
 def _checksum(body: dict) -> int:
@@ -63,6 +99,7 @@ def encode_manifest(body: dict) -> bytes:
 
 def read_manifest(folder: Path) -> dict:
     path = folder / MANIFEST
+    refuse_deepspeed(folder)
     if not folder.is_dir():
         what = "is a file, not the folder of a plain-zero checkpoint" if folder.exists() else "does not exist"
         raise ZeroError(f"{folder} {what}.")

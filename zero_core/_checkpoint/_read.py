@@ -26,7 +26,24 @@ class Files:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, _format.read_manifest(folder)
-        self._open = functools.lru_cache(_OPEN_FILES)(lambda name: safe_open(folder / name, "pt"))
+        self._recent = functools.lru_cache(_OPEN_FILES)(lambda name: safe_open(folder / name, "pt"))
+        self._held: dict[str, Any] = {}
+
+    def _open(self, name: str) -> Any:
+        return self._held[name] if name in self._held else self._recent(name)
+
+    def hold(self, tree: Any) -> None:
+        """Keeps the stored tensors in `tree` readable even if the folder is replaced or removed.
+
+        Their files are mapped, which takes neither memory nor file descriptors until they are read.
+        """
+        keys = {leaf.key for leaf in _torch.tree_leaves(tree) if isinstance(leaf, Stored)}
+        names = {name for key in keys for name, _, _ in self.manifest["tensors"][key]["chunks"]}
+        self._held = {name: safe_open(self.folder / name, "pt") for name in names}
+        self._recent.cache_clear()
+
+    def release(self) -> None:
+        self._held = {}
 
     def verify(self, rank: int = 0, world: int = 1, contents: bool = True) -> None:
         """Checks that every file is there, and the contents of this rank's share of them."""

@@ -1,12 +1,10 @@
 """Saves a tree of objects: each rank writes its pieces of the sharded tensors, and rank 0 everything else.
 
-Data goes into a new subfolder. One rename then makes it the checkpoint, and only after that is the old data removed.
+This is the part that the ranks do together. `_folder` has what rank 0 does to the folder before and after.
 """
 
 import contextlib
 import io
-import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,6 +23,7 @@ from .._pieces import Piece
 from .._runtime import Runtime
 from .._sharded import Sharded
 from . import _format
+from ._folder import Destination, sync
 
 _FILE_BYTES = 2**27  # a synchronous save holds one file in host memory at a time
 _SAFETENSORS_DTYPES = {getattr(torch, name) for name in _format.DTYPES}
@@ -52,6 +51,25 @@ def together(wire: Wire, failure: str) -> Iterator[None]:
             raise ZeroError(f"{failure}{f' (rank {rank})' if wire.world > 1 else ''}: {found}") from error
 
 
+@contextlib.contextmanager
+def _together_or_abandon(wire: Wire, destination: Destination, failure: str) -> Iterator[None]:
+    """As `together`. After an error rank 0 removes what was written, and tells all if another job was the cause."""
+    try:
+        with together(wire, failure):
+            yield
+    except ZeroError as error:
+        taken_over = wire.rank == 0 and destination.was_taken_over()
+        if wire.rank == 0:
+            destination.abandon()
+        heard_by_all = str(error).startswith(failure)  # Otherwise a rank is lost, and would not answer.
+        if heard_by_all and wire.exchange(taken_over)[0]:
+            raise ZeroError(
+                f"Nothing was saved to {destination.folder}: another job began to save there at the same time, or "
+                "something removed this save's files. Give each job a folder of its own."
+            ) from error
+        raise
+
+
 def wait_for_saves(runtime: Runtime) -> None:
     """Raises what a background save raised."""
     pending, runtime.saving = runtime.saving, None
@@ -73,10 +91,9 @@ def write(runtime: Runtime, folder: Path, shared: Any, own: Any, asynchronous: b
     except Exception as error:
         unpicklable = error
     runtime.coordinator.meet(f"saving to {folder.name}")
-    # An existing folder is updated in place. A new one appears whole, so a search for the latest never finds half.
-    root = folder if folder.is_dir() else folder.with_name(f".{folder.name}.partial")
     ledger_keys = {key: source.key for key, source in sources.items() if isinstance(source, Piece)}
-    folder, root, data, ledger_keys = wire.send_to_all((folder, root, f"data-{secrets.token_hex(6)}", ledger_keys), 0)
+    destination, ledger_keys = wire.send_to_all((Destination(folder), ledger_keys), 0)
+    root, data = destination.root, destination.data
     with together(wire, failure), _torch.internal():
         if unpicklable is not None:
             raise unpicklable
@@ -87,29 +104,24 @@ def write(runtime: Runtime, folder: Path, shared: Any, own: Any, asynchronous: b
         if asynchronous:
             copies = [chunk.values().to("cpu", copy=True) for chunk in chunks]
             chunks = [c._replace(values=copy.detach) for c, copy in zip(chunks, copies)]
+    with _together_or_abandon(wire, destination, failure):
         if wire.rank == 0:
-            if root != folder:
-                shutil.rmtree(root, ignore_errors=True)
-            (root / data).mkdir(parents=True)
+            destination.claim()
 
     def finish(wire: Wire) -> None:
         try:
-            with together(wire, failure), _torch.internal():
+            with _together_or_abandon(wire, destination, failure), _torch.internal():
                 report = _write_files(root, data, wire.rank, objects, chunks)
-            reports = wire.exchange(report)
-            with together(wire, failure):
-                manifest = _manifest(root, data, tensors, reports) if wire.rank == 0 else None
-                if manifest is not None:
-                    _write_synced(root / data / _format.MANIFEST, manifest)
-        except ZeroError:
-            if wire.rank == 0:
-                shutil.rmtree(root / data if root == folder else root, ignore_errors=True)
-            raise
         finally:
             chunks.clear()
+        reports = wire.exchange(report)
+        with _together_or_abandon(wire, destination, failure):
+            if wire.rank == 0:
+                destination.write_manifest(_manifest(destination, tensors, reports))
+                destination.commit()
         with together(wire, f"The save to {folder} could not be completed"):
             if wire.rank == 0:
-                _commit(folder, root, data)
+                destination.clear_old()
 
     if not asynchronous:
         finish(wire)
@@ -188,54 +200,28 @@ def _write_files(
         raise ZeroError("this rank does not see the folder that rank 0 made. Use a file system that all ranks share.")
     names, placed = [f"{data}/{name}" for name in objects], []
     for name, content in objects.items():
-        _write_synced(root / data / name, content)
+        (root / data / name).write_bytes(content)
+        sync(root / data / name)
     for number, run in enumerate(split_by_size(((c, length(c.span) * c.itemsize) for c in chunks), _FILE_BYTES)):
         names.append(name := f"{data}/rank{rank}-{number}.safetensors")
         save_file({c.key: c.values().to("cpu", copy=True) for c in run}, root / name)  # it refuses shared memory
         shutil.copymode(root / names[0], root / name)  # safetensors ignores the umask
-        _sync(root / name)
+        sync(root / name)
         placed += [(chunk.key, name, chunk.span.start, chunk.span.stop) for chunk in run]
     return {name: _format.describe_file(root / name) for name in names}, placed
 
 
-def _manifest(root: Path, data: str, tensors: dict[str, dict], reports: list[tuple[dict, list]]) -> bytes:
+def _manifest(destination: Destination, tensors: dict[str, dict], reports: list[tuple[dict, list]]) -> bytes:
     files = {name: described for report in reports for name, described in report[0].items()}
     for name, described in files.items():
-        _format.check_file(root, name, described, contents=False)
+        _format.check_file(destination.root, name, described, contents=False)
     for key, *chunk in (entry for report in reports for entry in report[1]):
         tensors[key]["chunks"].append(chunk)
     for key, tensor in tensors.items():
         edges = [0, *(edge for _, start, stop in tensor["chunks"] for edge in (start, stop))]
         if edges[::2] != [*edges[1::2], torch.Size(tensor["shape"]).numel()]:
             raise ZeroError(f"the ranks' pieces of {key} do not fit together. Change the model alike on every rank.")
-    return _format.encode_manifest({"ranks": len(reports), "data": data, "files": files, "tensors": tensors})
-
-
-def _commit(folder: Path, root: Path, data: str) -> None:
-    _sync(root / data)
-    os.replace(root / data / _format.MANIFEST, root / _format.MANIFEST)
-    _sync(root)
-    if root != folder:
-        aside = folder.with_name(f"{folder.name}.replaced")  # no rename puts a folder in a file's place
-        if was_file := os.path.lexists(folder):
-            os.replace(folder, aside)
-        os.replace(root, folder)
-        _sync(folder.parent)
-        if was_file:
-            aside.unlink()
-    for old in folder.iterdir():
-        if old.name != data and _format.DATA_FOLDER.fullmatch(old.name):
-            shutil.rmtree(old, ignore_errors=True)
-
-
-def _write_synced(path: Path, content: bytes) -> None:
-    path.write_bytes(content)
-    _sync(path)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    body = {"ranks": len(reports), "data": destination.data, "files": files, "tensors": tensors}
+    if replaces := destination.unsigned_data():
+        body["replaces"] = replaces
+    return _format.encode_manifest(body)
