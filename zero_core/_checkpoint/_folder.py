@@ -114,7 +114,11 @@ class Destination:
         staging, self.root = self.root, self.folder
         manifest = (staging / MANIFEST).read_bytes()
         self._claim.touch(exist_ok=False)
-        os.rename(staging / self.data, self.folder / self.data)
+        try:
+            os.rename(staging / self.data, self.folder / self.data)
+        except FileNotFoundError:  # Another save has taken the first claim away, which ends the second too.
+            self._claim.unlink(missing_ok=True)
+            raise
         _remove_staging(staging)
         self.write_manifest(manifest)
         os.replace(self._claim, self.folder / MANIFEST)
