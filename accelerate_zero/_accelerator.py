@@ -1,11 +1,10 @@
 """Accelerate has no plugin mechanism, so this is a subclass of its Accelerator."""
 
 import contextlib
-import functools
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import accelerate
@@ -26,17 +25,6 @@ _RIVALS = "deepspeed_plugin deepspeed_plugins fsdp_plugin megatron_lm_plugin par
 
 # Accelerate exports these only when DeepSpeed is installed.
 vars(accelerate.utils).update(DummyOptim=DummyOptim, DummyScheduler=DummyScheduler)
-
-
-def _serving(method: Callable) -> Callable:
-    """A rank that waits in one of Accelerate's collectives could not serve the others."""
-
-    @functools.wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        hosts.barrier()
-        return method(*args, **kwargs)
-
-    return wrapper
 
 
 def _inner(optimizer: Any) -> Any:
@@ -149,6 +137,8 @@ class Accelerator(Stock):
         config = hosts.for_engine(self.zero_config, self.mixed_precision if self.native_amp else None, self.device)
         if device_placement is False or not self.device_placement:
             config = config.replace(device=self.zero_config.device)
+        if self.zero_config.broadcast_buffers is None and self.ddp_handler is not None:
+            config = config.replace(broadcast_buffers=self.ddp_handler.broadcast_buffers is not False)
         engine = hosts.engine_of(model)
         if engine is None or engine.config != config:
             params = set(model.parameters())
@@ -202,25 +192,29 @@ class Accelerator(Stock):
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         return clip() if closure is None else ((args[0], lambda: clip(closure())), {})
 
-    gather = _serving(Stock.gather)
-    gather_for_metrics = _serving(Stock.gather_for_metrics)
-    reduce = _serving(Stock.reduce)
-    pad_across_processes = _serving(Stock.pad_across_processes)
-    wait_for_everyone = _serving(Stock.wait_for_everyone)
-
-    def main_process_first(self) -> contextlib.AbstractContextManager:
-        return self._in_turn(self.is_main_process)
-
-    def local_main_process_first(self) -> contextlib.AbstractContextManager:
-        return self._in_turn(self.is_local_main_process)
-
     @contextlib.contextmanager
-    def _in_turn(self, first: bool) -> Iterator[None]:
-        if not first:
-            self.wait_for_everyone()
-        yield
-        if first:
-            self.wait_for_everyone()
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
+        """A rank that runs out of batches goes on updating its shards for the others, and its schedulers catch up."""
+        others = [each for each in joinables if not isinstance(each, Optimizer) and hosts.engine_of(each) is None]
+        if others:
+            raise ValueError(f"join_uneven_inputs() takes prepared models, and {type(others[0]).__name__} is not one.")
+        samplers = [getattr(loader, "batch_sampler", None) for loader in self._dataloaders]
+        before = {sampler: sampler.even_batches for sampler in samplers if hasattr(sampler, "even_batches")}  # type: ignore[union-attr]
+        try:
+            for sampler in before if even_batches is not None else ():
+                sampler.even_batches = even_batches  # type: ignore[union-attr]
+            yield
+        finally:
+            for sampler, value in before.items():
+                sampler.even_batches = value  # type: ignore[union-attr]
+        followers = [*self._schedulers, *([self.scaler] if self.scaler is not None else [])]
+        rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in self._optimizers]
+        states, rates = hosts.join(self.zero_config, ([each.state_dict() for each in followers], rates))
+        for follower, state in zip(followers, states):
+            follower.load_state_dict(state)
+        for optimizer, of_groups in zip(self._optimizers, rates):
+            for group, rate in zip(optimizer.param_groups, of_groups):
+                group["lr"] = rate
 
     def detach(self) -> None:
         """Makes the prepared models plain again, unless they only fit sharded. Every rank calls it."""

@@ -143,21 +143,9 @@ class ShardedTrainer(Base):
         return result
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        hosts.barrier()
         if self.accelerator._models and self.model not in self.accelerator._models:
             self.accelerator.prepare_model(self.model)  # the stock loop does so only if no other model is prepared
         return super().evaluation_loop(*args, **kwargs)
-
-    # A callback may read the weights on rank 0 alone, and the Trainer's own collectives come after these two.
-
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        hosts.barrier()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-        hosts.barrier()
-
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        hosts.barrier()
-        super()._save_checkpoint(*args, **kwargs)
 
     # Checkpoints: the model's usual files, and in a subfolder the optimizer with the masters.
 
@@ -172,8 +160,6 @@ class ShardedTrainer(Base):
             super().save_model(*args, **kwargs)
         finally:
             self._whole_state = None
-        if kwargs.get("_internal_call"):
-            hosts.barrier()  # PEFT reads some modules as rank 0 saves, and the Trainer's own barrier comes next.
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         super()._save(output_dir, self._whole_state if state_dict is None else state_dict)

@@ -46,6 +46,7 @@ class CommonMixin(Strategy):
         timeout: float | timedelta | None = None,
         hold_in_no_sync: bool | None = None,
         units: Sequence[str] | None = None,
+        broadcast_buffers: bool | None = None,
         **kwargs: Any,
     ) -> None:
         ddp = {name: kwargs.pop(name) for name in _DDP_ARGUMENTS & kwargs.keys()}
@@ -56,7 +57,7 @@ class CommonMixin(Strategy):
             "bucket_mb": bucket_mb,
             "timeout": timeout,
         }
-        named |= {"hold_in_no_sync": hold_in_no_sync, "units": units}
+        named |= {"hold_in_no_sync": hold_in_no_sync, "units": units, "broadcast_buffers": broadcast_buffers}
         self.config = hosts.make_config(config, **kwargs, **{k: v for k, v in named.items() if v is not None})
         super().__init__(timeout=timedelta(seconds=self.config.timeout), **ddp)
         self._sharded_checkpoints, self._asynchronous = sharded_checkpoints, async_checkpoints
@@ -76,7 +77,10 @@ class CommonMixin(Strategy):
             if sections.scaler or _has_default_settings(plugin.scaler):
                 plugin.scaler = hosts.LossScaler(self.root_device.type, **sections.scaler)
             self._scaler_set = True
-        engine = zero_core.shard(model, *optimizers, config=hosts.for_engine(self.config, precision, self.root_device))
+        config = hosts.for_engine(
+            self.config, precision, self.root_device, autocast=plugin.precision.endswith("-mixed")
+        )
+        engine = zero_core.shard(model, *optimizers, config=config)
         model.to(self.root_device)  # for what is neither parameter nor buffer, such as the state of metrics
         return engine
 
@@ -116,17 +120,3 @@ class CommonMixin(Strategy):
         if not Path(path).is_dir():
             return None
         return hosts.Checkpoint(hosts.runtime(self.config), path, trusted=weights_only is False)
-
-    # A rank that waits in one of Lightning's collectives could not serve the others.
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        hosts.barrier()
-        super().barrier(*args, **kwargs)
-
-    def broadcast(self, *args: Any, **kwargs: Any) -> Any:
-        hosts.barrier()
-        return super().broadcast(*args, **kwargs)
-
-    def all_gather(self, *args: Any, **kwargs: Any) -> Any:
-        hosts.barrier()
-        return super().all_gather(*args, **kwargs)

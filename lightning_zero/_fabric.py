@@ -56,10 +56,6 @@ class FabricMixin(CommonMixin):
         hosts.add_optimizer(optimizer)  # if its model comes later, its first step converts it
         return optimizer
 
-    def all_reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        hosts.barrier()
-        return super().all_reduce(tensor, *args, **kwargs)
-
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         engine = hosts.engine_of(module)
         return engine.full_state_dict() if engine else super().get_module_state_dict(module)

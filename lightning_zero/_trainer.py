@@ -20,7 +20,6 @@ class TrainerMixin(CommonMixin):
     engine: zero_core.Engine | None = None  # while the model is sharded
     _checkpoint: hosts.Checkpoint | None = None
     _saving: Future | None = None
-    _undo: contextlib.ExitStack | None = None
     _failed = _skipped = False
     model: Any
     lr_scheduler_configs: list
@@ -49,7 +48,6 @@ class TrainerMixin(CommonMixin):
             for optimizer in self.optimizers:  # only now: Lightning has checked the schedulers
                 self.engine.add_optimizer(optimizer)  # type: ignore[union-attr]
         self.setup_precision_plugin()
-        self._undo = _serve_after_last_batch(trainer, self._import("callbacks").Callback)
 
     def _apply_config(self, trainer: Any) -> None:
         config, script = self.config, "the Trainer"
@@ -102,9 +100,6 @@ class TrainerMixin(CommonMixin):
     def teardown(self) -> None:
         """Leaves a plain model on the CPU, as DDP does. After an error, or if it would not fit, it stays sharded."""
         module = self.lightning_module
-        if self._undo is not None:
-            self._undo.close()
-            self._undo = None
         if not self._failed:
             hosts.wait_for_saves()
             if self.engine is None or hosts.detach_if_room(self.engine, torch.device("cpu")):
@@ -136,10 +131,6 @@ class TrainerMixin(CommonMixin):
 
     def block_backward_sync(self) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext() if self.engine is None else self.engine.no_sync()
-
-    def reduce(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        hosts.barrier()
-        return super().reduce(tensor, *args, **kwargs)
 
     # Checkpoints
 
@@ -194,20 +185,3 @@ class TrainerMixin(CommonMixin):
         if self._checkpoint is not None and self._checkpoint.own is not None:
             hosts.set_random_state(self._checkpoint.own, self.root_device)
         self._checkpoint = None
-
-
-def _serve_after_last_batch(trainer: Any, callback_class: Any) -> contextlib.ExitStack:
-    """A rank that has run out of batches serves the others before metrics start their own collectives."""
-    hooks = dict.fromkeys(("on_train_epoch_end", "on_predict_epoch_end"), lambda *_: hosts.barrier())
-    callback, connector = type("ServeOtherRanks", (callback_class,), hooks)(), trainer._logger_connector
-    compute_metrics, undo = connector.update_eval_epoch_metrics, contextlib.ExitStack()
-
-    def serve_then_compute() -> Any:  # evaluation computes them before any hook runs
-        hosts.barrier()
-        return compute_metrics()
-
-    connector.update_eval_epoch_metrics = serve_then_compute
-    undo.callback(delattr, connector, "update_eval_epoch_metrics")
-    trainer.callbacks.insert(0, callback)
-    undo.callback(trainer.callbacks.remove, callback)
-    return undo

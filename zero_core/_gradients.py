@@ -57,7 +57,7 @@ def whole_gradient(grad: Tensor) -> Tensor:
     """A plain tensor whose mean over ranks is the gradient."""
     if not isinstance(grad, Sharded):
         return grad.detach()
-    (whole,) = grad.piece.runtime.ledger.wholes([grad.piece])
+    whole = grad.piece.whole()
     if grad.piece.unsent is not None:
         whole += grad.piece.unsent
     return whole.as_strided(grad.shape, grad.stride(), grad.storage_offset())

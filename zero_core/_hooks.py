@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from . import _torch
+from . import _autocast, _torch
 from ._buckets import exact_values
 from ._checkpoint._read import Stored
 from ._coordinator import Phase
@@ -46,6 +46,10 @@ def install(owner: "ShardedModel") -> contextlib.ExitStack:
         if any(True for _ in module.parameters(recurse=False)):
             # This one also keeps the engine alive for as long as any module needs it.
             add(module.register_load_state_dict_pre_hook(Hook(_load_masters, owner)))
+        slots = [SLOTS.get(id(param)) for param in module.parameters(recurse=False)]
+        cast = [slot for slot in slots if slot and slot.stored == torch.float32 != slot.param.dtype]
+        if cast and config.sections.autocast:
+            _autocast.install(module, cast[0].param.dtype, cast[0].param.device.type, undo)
         if config.param_dtype and isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None:
             add(module.register_forward_pre_hook(Hook(_match_norm_input))) if module.weight.is_cpu else None
     if config.param_dtype is not None and takes_hooks(model) and "_apply" not in vars(model):
@@ -64,7 +68,11 @@ def _before_model(owner: "ShardedModel", is_entry: bool, module: nn.Module, args
     if not torch.compiler.is_compiling() and (is_entry or not owner.scanned):
         owner.before_forward()
     dtype = owner.config.param_dtype
-    if not (is_entry and owner.casts_inputs) or dtype not in (torch.bfloat16, torch.float16):
+    if (
+        not (is_entry and owner.casts_inputs)
+        or owner.config.sections.autocast
+        or dtype not in (torch.bfloat16, torch.float16)
+    ):
         return None
 
     def needs_cast(x: Any) -> bool:

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -36,7 +37,8 @@ class OptimizerState:
         self._loads = [0] * self._wire.world
         self._made: defaultdict[int, int] = defaultdict(int)
         self._incoming: dict = {}
-        self._lazily: Callable[[Piece], Sharded] | None = None
+        self._lazy = False
+        self._offered: dict[int, dict] = {}  # keeps the pieces of the last lazy state dict, which another rank may save
 
     def members(self) -> Iterator[tuple[dict, Tensor]]:
         return ((group, param) for group in self.optimizer.param_groups for param in group["params"])
@@ -130,24 +132,25 @@ class OptimizerState:
             undo.enter_context(self.optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True))
 
     def _after_state_dict(self, optimizer: Optimizer, saved: dict) -> None:
-        if self._lazily is None:
+        if not self._lazy:
             states = self._whole({param for _, param in self.members()})
             saved["state"] |= {i: states[param] for i, (_, param) in enumerate(self.members()) if states[param]}
         elif self.sharding is Sharding.TENSORWISE:
-            saved["state"] |= self._at_owners(self._lazily)
+            saved["state"] |= self.runtime.coordinator.call(Phase.READ, self, "_at_owners")
 
-    def lazy_state_dict(self, lazily: Callable[[Piece], Sharded]) -> dict:
-        """`state_dict()` with the tensors left where they are. All ranks call it."""
-        self._lazily = lazily
+    def lazy_state_dict(self) -> dict:
+        """`state_dict()` with the tensors left where they are. One rank alone may ask."""
+        self._lazy = True
         try:
             return self.optimizer.state_dict()
         finally:
-            self._lazily = None
+            self._lazy = False
 
-    def _at_owners(self, lazily: Callable[[Piece], Sharded]) -> dict[int, dict]:
+    def _at_owners(self) -> dict[int, dict]:
         """A tensor-wise optimizer's state, as sharded tensors of which one rank's piece is everything."""
         wire, states, params = self._wire, {}, [param for _, param in self.members()]
         held = {i: self.optimizer.state.get(p) for i, p in enumerate(params) if self.owner(p) == wire.rank}
+        serial = itertools.count()
         outline = _torch.tree_map_only(Tensor, lambda t: t.to("meta" if t.ndim else "cpu"), held)
         for owner, theirs in enumerate(wire.exchange(outline)):
             for index, state in theirs.items():
@@ -162,10 +165,12 @@ class OptimizerState:
                     place = Place(like.shape, dense_stride(like), owner * size, size, wire.rank)
                     piece = Piece(self.runtime, place, like.dtype, param.device)
                     piece.local = None if whole is None else place.flattened(whole)
-                    return lazily(piece)
+                    self.runtime.ledger.enter(piece, self.id, next(serial))
+                    return Sharded.over(piece, piece.dtype)
 
                 if state:
                     states[index] = _torch.tree_map_only(Tensor, lazy, state)
+        self._offered = states
         return states
 
     def _before_load(self, optimizer: Optimizer, saved: dict) -> dict:

@@ -101,6 +101,10 @@ class Piece:
         torch.autograd.graph.increment_version(local)  # for `_stock`; inside __torch_dispatch__ a write would not
         return local
 
+    def whole(self) -> Tensor:
+        """A copy of the whole tensor. One rank alone may ask."""
+        return self.runtime.ledger.wholes([self])[0]
+
     def for_norm(self, order: float) -> tuple[Tensor, Tensor | None]:
         """A tensor with the norm of `raw()`, and the factor beside it."""
         if order == 2 and self.local_norm is not None:

@@ -2,13 +2,13 @@
 
 import os
 import weakref
-from concurrent.futures import Future
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import _torch
+from ._checkpoint._write import Saver
 from ._collectives import Wire
 from ._coordinator import Coordinator
 from ._fence import Fence
@@ -27,8 +27,7 @@ class Runtime:
         self.window = Window(self)
         self.gradients = Gradients(self)
         self.offloads: dict[torch.device, Offload] = {}
-        self.background_wire = Wire(group)  # for the thread that saves
-        self.saving: Future[None] | None = None
+        self.saver = Saver(self)
         self.models: weakref.WeakSet = weakref.WeakSet()
         self.optimizers: weakref.WeakSet = weakref.WeakSet()  # their state may stay sharded after their models leave
         self.fence = Fence(self.coordinator, has_shards=lambda: bool(self.models or self.optimizers))

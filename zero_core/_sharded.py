@@ -115,7 +115,7 @@ def _on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
         if piece not in wholes:
             if piece.grad_of is not None:
                 piece.runtime.gradients.settle()
-            (whole,) = piece.runtime.ledger.wholes([piece])
+            whole = piece.whole()
             wholes[piece] = whole if widens else whole.to(tensor.dtype)
         copy = wholes[piece].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         originals[id(copy)] = tensor

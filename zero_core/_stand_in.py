@@ -32,4 +32,4 @@ def owner_of(stand_in: Tensor) -> Any:
 
 def _address(stand_in: Tensor) -> tuple[int, int]:
     with _torch.unguarded():
-        return _torch.storage_id(stand_in), stand_in.storage_offset()
+        return _torch.storage_id(stand_in), int(stand_in.storage_offset())

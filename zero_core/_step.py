@@ -140,7 +140,7 @@ class StepProtocol:
                     "vanish and an overflow reaches the weights. Use torch.amp.GradScaler in the loop, or bf16."
                 )
         pieces = [piece for piece in grads if piece]
-        if not pieces or not any(getattr(model.config.sections, "skips_overflow", False) for model in self._models):
+        if not pieces or not any(model.config.sections.skips_overflow for model in self._models):
             return grads
         self._runtime.ledger.measure(pieces, 2.0)
         if pieces[0].norm[1].isfinite().all():  # type: ignore[index]
@@ -153,7 +153,8 @@ class StepProtocol:
         """This is when memory most often runs out. If it does on any rank, all raise, and nothing has changed."""
         states = self._state.optimizer.state
         if new := [item.slot for items in work.values() for item in items if not states.get(item.slot.param)]:
-            made, failure = {}, None
+            made: dict[Tensor, Any] = {}
+            failure = None
             try:
                 made = {slot.param: new_adam_state(self._state, slot) for slot in new}
             except (RuntimeError, MemoryError, OSError) as error:

@@ -276,7 +276,7 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 
 # A dispatch key above autograd that torch reserves for torchdistx and has no kernels for. `.data = ` carries it over.
 _MARK_NAME = "DeferredInit"
-_MARK = torch._C._parse_dispatch_key(_MARK_NAME)
+_MARK: Any = torch._C._parse_dispatch_key(_MARK_NAME)
 _READS_NO_VALUES = "_has_compatible_shallow_copy_type is_set_to new_empty new_zeros new_ones new_full".split()
 
 
@@ -420,7 +420,7 @@ def hook_closest_to_step(optimizer: Optimizer, before: Callable, after: Callable
     undo = contextlib.ExitStack()
     undo.enter_context(optimizer.register_step_pre_hook(before))
     handle = undo.enter_context(optimizer.register_step_post_hook(after))
-    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
     return undo
 
 

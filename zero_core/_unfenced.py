@@ -27,7 +27,7 @@ class Unfenced:
         """Goes before a meeting. A restarted job may find the entries of the one that died."""
         if self._store is None and self._wire.parent is not None:
             # A connection of its own, since the program may be blocked in a call to the group's.
-            self._store = self._wire.parent.get_group_store().clone()
+            self._store = self._wire.parent.get_group_store().clone()  # type: ignore[attr-defined]
             self._publish(rounds=0)
 
     def record(self, position: Position, rounds: int) -> None:

@@ -153,9 +153,10 @@ class Engine:
         adapter_only: bool = False,
         asynchronous: bool = False,
     ) -> Future[None]:
-        """Saves the model and its optimizers, and those of `others`, atomically. Every rank calls it.
+        """Saves the model and its optimizers, and those of `others`, atomically. One rank alone may call it.
 
-        `extra` is rank 0's own data, which `load` returns. `adapter_only` leaves out weights that were never trainable.
+        `extra` is the lowest caller's own data, which `load` returns.
+        `adapter_only` leaves out weights that were never trainable.
         With `asynchronous` it returns once the state is in host memory; the future's `result()` waits for the rest.
         """
         models, optimizers = self._with(others)

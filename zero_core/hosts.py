@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ._checkpoint import _write
 from ._checkpoint._contents import Checkpoint as Checkpoint
 from ._checkpoint._contents import Snapshot as Snapshot
 from ._checkpoint._format import is_checkpoint as is_checkpoint
 from ._host import free_memory, ranks_here
-from ._optimizer import CONVERTED
+from ._optimizer import CONVERTED, join_until_all_run_out
 from ._runtime import Runtime, known_runtimes, runtime_for
 from ._settings._deepspeed import read as read_deepspeed
 from ._settings._loss_scaler import LossScaler as LossScaler
@@ -70,7 +69,7 @@ def accumulation(config: ZeroConfig, world: int, steps: int | None, micro: int |
     return steps
 
 
-def for_engine(config: ZeroConfig, precision: str | None, device: torch.device) -> ZeroConfig:
+def for_engine(config: ZeroConfig, precision: str | None, device: torch.device, autocast: bool = True) -> ZeroConfig:
     """Less what the host applies itself. Its mixed precision sets the weights' dtype, unless the user has."""
     return dataclasses.replace(
         config,
@@ -78,7 +77,8 @@ def for_engine(config: ZeroConfig, precision: str | None, device: torch.device) 
         device=config.device or device,
         gradient_clipping=None,
         gradient_accumulation_steps=None,
-        sections=Sections(skips_overflow=config.sections.skips_overflow),
+        broadcast_buffers=config.broadcast_buffers is not False,
+        sections=Sections(skips_overflow=config.sections.skips_overflow, autocast=autocast and precision in DTYPES),
     )
 
 
@@ -100,10 +100,9 @@ def add_optimizer(optimizer: Optimizer) -> None:
             Engine(owner).add_optimizer(optimizer)
 
 
-def barrier() -> None:
-    """Goes before a host's collective: a rank that waits in that one could not serve the others."""
-    for runtime in known_runtimes():
-        runtime.coordinator.meet("barrier()")
+def join(config: ZeroConfig, note: Any) -> Any:
+    """For a rank that has run out of data. Returns the `note` of the rank that went on for longest."""
+    return join_until_all_run_out(runtime(config), note)
 
 
 def detach_if_room(engine: Engine, device: torch.device) -> bool:
@@ -148,7 +147,7 @@ def runtime(config: ZeroConfig) -> Runtime:
 
 def wait_for_saves() -> None:
     for known in known_runtimes():
-        _write.wait_for_saves(known)
+        known.saver.wait()
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

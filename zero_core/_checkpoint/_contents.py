@@ -1,7 +1,6 @@
 """Puts models and optimizers into a checkpoint by parameter name, and takes them out again after checking the fit."""
 
 import copy
-import itertools
 import json
 import os
 from collections import OrderedDict
@@ -16,11 +15,9 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from .._errors import ZeroError
-from .._layout import lay_out
 from .._model import ShardedModel
 from .._optimizer import CONVERTED
 from .._optimizer_kinds import Sharding
-from .._pieces import Piece
 from .._runtime import Runtime
 from .._sharded import Sharded
 from .._slots import SLOTS
@@ -28,43 +25,8 @@ from . import _dtensors, _format, _unsharded
 from ._late_optimizers import WaitingState, hyperparameters
 from ._names import parameter_names, plain_name, saved_names, some
 from ._read import Files, Stored
-from ._write import together, wait_for_saves, write
-
-
-class _WeightPiece(Piece):
-    """Read when it is written out, so that a save never holds a second copy of the masters."""
-
-    param: Tensor
-
-    def values(self) -> Tensor:
-        with _torch.internal():
-            slot = SLOTS.get(id(self.param))
-            if slot is not None and slot.bucket is not None and not slot.departed():
-                slot.bucket.writes.keep() if slot.bucket.unit else None
-                return slot.exact_piece().to(self.device, self.dtype)
-            return self.place.flattened(self.param.data)[self.place.mine].to(self.dtype)
-
-    raw = values
-
-
-def _weight_piece(runtime: Runtime, name: str, param: Tensor) -> Piece:
-    if isinstance(param, DTensor):
-        return _dtensors.gather_piece(runtime, name, param)
-    with _torch.internal():
-        slot = SLOTS.get(id(param))
-        if slot is not None and slot.bucket is not None and not slot.departed():
-            place, dtype = slot.place, torch.promote_types(slot.master.dtype, slot.stored)
-        else:  # every rank has it whole, and writes its share
-            place, dtype = lay_out([param], runtime.wire.shards.rank, runtime.wire.shards.world)[0], param.dtype
-        piece = _WeightPiece(runtime, place, dtype, param.device)
-    piece.param = param
-    return piece
-
-
-def _fingerprints(runtime: Runtime, tensors: dict[str, Tensor]) -> dict[str, int]:
-    pieces = (_weight_piece(runtime, name, tensor) for name, tensor in tensors.items())
-    mine = [_format.fingerprint(piece.values(), piece.place.mine.start) for piece in pieces]
-    return {name: sum(parts) % 2**64 for name, parts in zip(tensors, zip(*runtime.wire.shards.exchange(mine)))}
+from ._weights import WeightPiece
+from ._write import together
 
 
 def _owners(runtime: Runtime, models: Sequence[nn.Module]) -> list[ShardedModel]:
@@ -74,26 +36,27 @@ def _owners(runtime: Runtime, models: Sequence[nn.Module]) -> list[ShardedModel]
 
 
 class Snapshot:
-    """Builds one checkpoint. Every rank makes the same calls; what they return is lazy until `save`."""
+    """Builds one checkpoint. One rank alone may; what the methods return is lazy until `save`."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._notes: dict[str, dict] = {}
         self._buffers: dict[str, dict[str, Tensor]] = {}
         self._weights: dict[Tensor, Sharded] = {}
-        self._kept: list[Any] = []  # rank 0 may save what another rank has dropped from its tree
-        runtime.coordinator.meet("saving a checkpoint")
-        runtime.window.release_all()
+        self._last_read: dict = {}
         self._models: list[nn.Module] = []
-        self._id, self._serial = runtime.coordinator.register(self), itertools.count()
-
-    def _lazy(self, piece: Piece) -> Sharded:
-        self.runtime.ledger.enter(piece, self._id, next(self._serial))
-        return Sharded.over(piece, piece.dtype)
+        runtime.window.commit()
+        runtime.window.release_all()
 
     def _weight(self, name: str, param: Tensor) -> Sharded:
         if param not in self._weights:
-            self._weights[param] = self._lazy(_weight_piece(self.runtime, name, param))
+            if isinstance(param, DTensor):
+                self.runtime.coordinator.meet("saving a model that has DTensors")
+                piece = _dtensors.gather_piece(self.runtime, name, param)
+                self.runtime.ledger.enter(piece, self.runtime.saver.id, next(self.runtime.saver.serial))
+            else:
+                piece = WeightPiece(self.runtime, param, self._last_read)
+            self._weights[param] = Sharded.over(piece, piece.dtype)
         return self._weights[param]
 
     def model(self, model: nn.Module, path: str, adapter_only: bool = False) -> dict[str, Any]:
@@ -116,21 +79,16 @@ class Snapshot:
                 base[plain_name(name)] = state.pop(name) if adapter_only else value
         self._notes[path] = {
             "adapter_only": adapter_only,
-            "base": _fingerprints(self.runtime, base),
+            "base": self.runtime.saver.fingerprints(base),
             "libraries": _library_configs(model),
         }
-        # Buffers such as BatchNorm's statistics drift apart between ranks.
-        with _torch.internal():
-            sums = [_format.tensor_checksum(buffer) for buffer in own.values()]
-        first = self.runtime.wire.exchange(sums)[0]
-        self._buffers[path] = {plain_name(n): own[n] for n, a, b in zip(own, sums, first) if a != b}
+        self._buffers[path] = {plain_name(name): buffer for name, buffer in own.items()}
         return state
 
     def optimizer(self, optimizer: Optimizer, models: Sequence[nn.Module]) -> dict[str, Any]:
         """Its state dict, with names in place of positions."""
         converted, (names, loose) = CONVERTED.get(id(optimizer)), parameter_names(optimizer, models)
-        saved = optimizer.state_dict() if converted is None else converted.state.lazy_state_dict(self._lazy)
-        self._kept.append(saved)
+        saved = optimizer.state_dict() if converted is None else converted.state.lazy_state_dict()
         return saved | {
             "state": {names[key] if type(key) is int else key: state for key, state in saved["state"].items()},
             "param_groups": [
@@ -142,9 +100,9 @@ class Snapshot:
         }
 
     def save(self, folder: str | os.PathLike, tree: Any, own: Any = None, asynchronous: bool = False) -> Future[None]:
-        """`own` is saved for each rank, and comes back at the same world size."""
-        shared, own = {"state": tree, "models": self._notes}, {"state": own, "buffers": self._buffers}
-        saving = write(self.runtime, _format.as_path(folder), shared, own, asynchronous)
+        """`own` is saved for each rank that calls this, and comes back at the same world size."""
+        shared = {"state": tree, "models": self._notes}
+        saving = self.runtime.saver.save(_format.as_path(folder), shared, own, self._buffers, asynchronous)
         for owner in _owners(self.runtime, self._models):
             if isinstance(owner.on_new_optimizer, WaitingState):
                 owner.on_new_optimizer.warn_of_save()
@@ -183,9 +141,9 @@ class Checkpoint:
 
     def __init__(self, runtime: Runtime, folder: str | os.PathLike, trusted: bool = False) -> None:
         self.runtime, self.folder, wire = runtime, _format.as_path(folder), runtime.wire
-        wait_for_saves(runtime)
         runtime.gradients.settle()
         runtime.coordinator.meet("loading a checkpoint")
+        runtime.saver.wait()  # only now, since the meeting may have served another rank's save
         runtime.window.release_all()
         with together(wire, "Nothing was loaded"):
             self.files = files = Files(self.folder)
@@ -225,7 +183,7 @@ class Checkpoint:
         }
         if found := [f"{problem} {some(names)}" for problem, names in problems.items() if names]:
             raise self.mismatch(f"is from another model: {'; '.join(found)}. Build the model as it was when saved.")
-        current = _fingerprints(self.runtime, {name: mine[name] for name in base if name in mine})
+        current = self.runtime.saver.fingerprints({name: mine[name] for name in base if name in mine})
         if changed := [name for name in current if current[name] != base[name]]:
             raise self.mismatch(
                 f"leaves out frozen or quantised weights, and was trained on another base: {some(changed)} differ. "

@@ -44,6 +44,7 @@ class Sections:
     precision: str | None = None  # "no", "fp16" or "bf16"
     scaler: dict[str, Any] | None = None  # the arguments of LossScaler that the file gives; None for the host's scaler
     skips_overflow: bool = False  # whether a step with infinite or NaN gradients is skipped where no scaler would
+    autocast: bool = False  # whether a host runs the model under autocast, where DDP would keep fp32 weights
     batch_size: int | None = None
     micro_batch_size: int | None = None
     optimizer: Section | None = None

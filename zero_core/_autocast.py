@@ -1,0 +1,49 @@
+"""Under a framework's mixed precision, DDP keeps fp32 weights, so any part of the model also runs outside autocast.
+
+Here those weights have 16 bits. So a module that has one switches autocast on for itself when it is called without it,
+and returns fp32, as it would have. This wraps `forward`, because two hooks a layer would slow every training step.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _torch
+
+
+def install(module: nn.Module, dtype: torch.dtype, device_type: str, undo: contextlib.ExitStack) -> None:
+    if "forward" in vars(module) or type(module).forward is nn.Module.forward:
+        return
+    # A bound method, so that a deep copy is bound to the copy, and a pickle names the class's own.
+    vars(module)["forward"] = ours = MethodType(_with_autocast(type(module).forward, dtype, device_type), module)
+
+    def remove() -> None:
+        if vars(module).get("forward") is ours:  # Accelerate wraps the outermost module's in its turn
+            del module.forward
+
+    undo.callback(remove)
+
+
+@functools.cache
+def _with_autocast(stock: Callable, dtype: torch.dtype, device_type: str) -> Callable:
+    def widened(output: Tensor) -> Tensor:
+        return output.float() if output.dtype == dtype else output
+
+    @functools.wraps(stock)
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_autocast_enabled(device_type):
+            return stock(module, *args, **kwargs)
+        narrow = [param for param in module.parameters(recurse=False) if param.dtype == dtype]
+        if not narrow:  # it has been cast or detached since
+            return stock(module, *args, **kwargs)
+        with torch.autocast(narrow[0].device.type, dtype):
+            output = stock(module, *args, **kwargs)
+        return _torch.tree_map_only(Tensor, widened, output)
+
+    forward.__name__ = "forward"
+    return forward
