@@ -230,8 +230,12 @@ class Edit:
             EDITS[self.how](job.model, param)
 
 
+def _name(model, param):
+    return next(name for name, other in model.named_parameters() if other is param)
+
+
 def _load_one(model, param):
-    name = next(name for name, other in model.named_parameters() if other is param)
+    name = _name(model, param)
     values = torch.linspace(-0.3, 0.3, param.numel(), dtype=param.dtype).view(param.shape)
     model.load_state_dict({name: values}, strict=False)
 
@@ -242,9 +246,8 @@ def _scale_gathered(model, param):
 
 
 def _scale_in_state_dict(model, param):
-    name = next(name for name, other in model.named_parameters() if other is param)
     state = model.state_dict()
-    state[name].mul_(0.6)
+    state[_name(model, param)].mul_(0.6)
 
 
 EDITS = {
@@ -271,6 +274,53 @@ class Read:
 
 
 @dataclass(frozen=True)
+class Swap:
+    """Other weights are put in and used, and the old ones put back, as for validation with averaged weights."""
+
+    how: str
+    tensors: tuple
+    rank: int | None  # None for all
+    use: str = "weights"  # or "state_dict", "forward", "save"
+    back: str = "copy"  # or "assign", "load_state_dict"
+
+    def __call__(self, job):
+        acts = self.rank is None or self.rank % job.run.world == job.run.rank
+        old = {param: param.detach().clone() for param in job.chosen(self.tensors) if acts}
+        for param in old:
+            EDITS[self.how](job.model, param)
+        if self.use == "save":
+            SaveAlone(self.rank or 0)(job)
+        elif acts and self.use == "forward":
+            Evaluate((((0, 1, 2, 3),),))(job)
+        elif acts:
+            Read(self.use, job.run.rank)(job)
+        for param, values in old.items():
+            if self.back == "load_state_dict":
+                job.model.load_state_dict({_name(job.model, param): values}, strict=False)
+            elif self.back == "assign":
+                param.data = values
+            else:
+                param.data.copy_(values)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One of the program's own."""
+
+    kind: str  # "barrier", "all_reduce", "objects", or "mixed", in which rank 0 does not block
+
+    def __call__(self, job):
+        total = torch.full((3,), 1.0 + job.run.rank, device=DEVICE)
+        if self.kind == "barrier":
+            dist.barrier()
+        elif self.kind == "objects":
+            dist.all_gather_object(total := [None] * job.run.world, job.run.rank)
+        elif work := dist.all_reduce(total, async_op=self.kind == "mixed" and job.run.rank == 0):
+            work.wait()
+        job.run.note(total)
+
+
+@dataclass(frozen=True)
 class Pause:
     rank: int
     seconds: float
@@ -285,10 +335,28 @@ class Save:
     asynchronous: bool = False
 
     def __call__(self, job):
+        job.last_folder = job.folder
         if job.sharded:
             job.saved = job.engine.save(job.folder, asynchronous=self.asynchronous)
         else:
             job.saved = copy.deepcopy([owner.state_dict() for owner in (job.model, *job.optimizers)])
+
+
+@dataclass(frozen=True)
+class SaveAlone:
+    rank: int
+    asynchronous: bool = False
+
+    def __call__(self, job):
+        rank = self.rank % job.run.world
+        job.lone_saves += 1  # nothing orders two ranks' saves, so each has a folder of its own
+        job.last_folder = job.folder.with_name(f"alone{job.lone_saves}")
+        if not job.sharded:
+            states = copy.deepcopy([owner.state_dict() for owner in (job.model, *job.optimizers)])
+            dist.broadcast_object_list(states, rank)
+            job.saved = states
+        elif rank == job.run.rank:
+            job.saved = job.engine.save(job.last_folder, asynchronous=self.asynchronous)
 
 
 @dataclass(frozen=True)
@@ -299,7 +367,7 @@ class Load:
     restart: dict | None = None  # settings for a new model, with other values, that takes the old one's place
 
     def __call__(self, job):
-        if job.saved is None:
+        if job.last_folder is None:
             Save()(job)
         if self.restart is not None:
             job.run.barrier()  # other ranks may still need the old model
@@ -377,6 +445,7 @@ class Job:
         # go on to another backward or clip, nothing tells what came first, and the step may refuse.
         self.apart = self.clipped_apart = self.ambiguous = False
         self.verdicts = []
+        self.last_folder, self.lone_saves = None, 0
 
     def unequal(self, mine):
         """The plain run asks the other ranks. The sharded one must not communicate, so it is given those answers."""
@@ -424,7 +493,7 @@ class Job:
 
     def load(self, engine, model, optimizers):
         if self.sharded:
-            engine.load(self.folder, optimizers=bool(optimizers))
+            engine.load(self.last_folder, optimizers=bool(optimizers))
         else:
             for owner, state in zip((model, *optimizers), copy.deepcopy(self.saved)):
                 owner.load_state_dict(state)
@@ -447,8 +516,8 @@ class Job:
                 action(self)
         self.run.barrier()
         self.run.record()
-        if self.sharded and self.saved:
-            self.saved.result()
+        if self.sharded:
+            hosts.wait_for_saves()
 
 
 def _poison_padding(engine):
@@ -492,8 +561,7 @@ def check(program, folder):
             if not (plain.ambiguous and "did not zero, clip or edit it alike" in str(error)):
                 raise
             expected = expected[: len(sharded.run.records)]
-            if sharded.saved:
-                sharded.saved.result()
+            hosts.wait_for_saves()
     tensors = [leaf.flatten() for leaf in _torch.tree_leaves(plain.run.records) if isinstance(leaf, torch.Tensor)]
     assert torch.cat(tensors).isfinite().all(), "NaN would pass for any NaN"
     assert_same(sharded.run.records, expected)
@@ -557,6 +625,19 @@ _backwards = st.builds(
 )
 _clips = st.builds(Clip, _pick("2", "2", "value", "inf", "1"), _pick(0.02, 0.02, 0.3, 100.0), _pick(None, False, True))
 _zeros = st.builds(Zero, _pick("optimizer", "model", "hand"), _pick(True, True, False))
+_swaps = st.builds(
+    Swap,
+    _pick(*EDITS),
+    _tuples(_number, 1, 4),
+    _weighted((1, st.none()), (2, _rank)),
+    _pick("weights", "state_dict", "forward", "save"),
+    _pick("copy", "assign", "load_state_dict"),
+)
+# Where rank 0 does not block, it serves nobody, so that kind comes only after the ranks have met.
+_collectives = _weighted(
+    (3, st.builds(Collective, _pick("barrier", "all_reduce", "objects")).map(lambda each: (each,))),
+    (1, st.just((Collective("barrier"), Collective("mixed")))),
+)
 _others = _weighted(
     (3, st.builds(Edit, _pick(*EDITS), _tuples(_number, 1, 3))),
     (3, st.builds(Toggle, _tuples(_number, 1, 3), _weighted((3, st.none()), (1, _rank)))),
@@ -564,6 +645,8 @@ _others = _weighted(
     (1, st.builds(Evaluate, _tuples(_tuples(_routes, 0, 2), 1, 3), st.booleans())),
     (1, st.builds(Read, _pick("weights", "state_dict", "optimizer"), _rank)),
     (1, st.builds(Save, _rarely)),
+    (2, st.builds(SaveAlone, _rank, _rarely)),
+    (4, _swaps),
     (1, st.builds(Load, _pick(True, True, False), st.none() | _settings())),
     (1, st.builds(LoadElsewhere, _pick(1, 2, 3), _settings())),
     (2, st.builds(ShardAgain, _settings(), _pick(None, "whole", "lazy", "step"))),
@@ -573,10 +656,12 @@ _others = _weighted(
 @st.composite
 def _steps(draw):
     """The usual order, with anything at all put in between."""
-    before = [*draw(_tuples(_others, 0, 1)), draw(_backwards)]
+    sometimes = _weighted((3, st.just(())), (1, _collectives))
+    before = [*draw(_tuples(_others, 0, 2)), *draw(sometimes), draw(_backwards), *draw(sometimes)]
     before += draw(_weighted((2, st.just(())), (1, _tuples(st.one_of(_backwards, _clips, _zeros, _others), 1, 3))))
     before += draw(_tuples(_clips, 0, 1))
     after = draw(_weighted((3, st.tuples(_zeros)), (1, st.just(()))))
+    after += draw(_weighted((3, st.just(())), (1, st.tuples(st.builds(Load)))))
     return Step(tuple(before), after, draw(_pick(*[1] * 9, 3)))
 
 

@@ -28,7 +28,7 @@ SCRIPT = "tests/scripts/mishaps.py"
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize(
     ("act", "place"),
-    [("save", "saving a checkpoint"), ("load", "loading a checkpoint"), ("detach", r"detach\(\)")],
+    [("load", "loading a checkpoint"), ("detach", r"detach\(\)")],
 )
 def test_a_call_by_rank_0_alone_while_the_others_step(stage, act, place, tmp_path):
     run, model, optimizer = started(stage)

@@ -121,6 +121,13 @@ def test_fingerprints_tell_the_changes_that_a_sum_would_miss(kernels):
     assert len(set(found)) == len(changes) and found[0] == found[-1]
 
 
+def test_checksums_are_wrapping_sums(kernels):
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randint(-(2**63), 2**63 - 1, (size,), generator=generator) for size in (0, 1, 8192, 20_001)]
+    expected = [(sum(tensor.tolist()) + 2**63) % 2**64 - 2**63 for tensor in tensors]
+    assert kernels.checksums([tensor.to(DEVICE) for tensor in tensors]).tolist() == expected
+
+
 @pytest.mark.parametrize("name", ["_reference", "_native", "_triton"])
 def test_a_blank_weight_is_only_written(name):
     kernels, device = pytest.importorskip(f"zero_kernels.{name}"), DEVICE if name == "_triton" else "cpu"

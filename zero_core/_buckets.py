@@ -297,10 +297,13 @@ def _exact_flat(bucket: Bucket) -> Tensor | None:
     if bucket.unit is None and bucket.master is None:
         return None
     bucket.writes.commit()
-    were_loaded = [slot for slot in bucket.slots if slot.loaded is not None]
-    masters, weights, loaded = bucket.runtime.coordinator.call(Phase.READ, bucket, "gather_exact", bool(were_loaded))
+    with_loaded = any(slot.loaded is not None for slot in bucket.slots)
+    masters, weights, loaded = bucket.runtime.coordinator.call(Phase.READ, bucket, "gather_exact", with_loaded)
     exact = reconciled(masters, weights)
-    for slot in were_loaded:
+    for slot in bucket.slots:
         span = slice(slot.place.offset, slot.place.offset + slot.place.numel)
-        exact[span] = judged(masters[span], loaded[span], weights[span].to(bucket.dtype))
+        if not slot.at_home():  # what it left in the bucket no longer counts
+            exact[span] = masters[span] if slot.loaded is None else loaded[span]
+        elif slot.loaded is not None:
+            exact[span] = judged(masters[span], loaded[span], weights[span].to(bucket.dtype))
     return exact

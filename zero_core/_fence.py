@@ -33,7 +33,9 @@ _fences: list["Fence"] = []  # those in use, the most recently used for a model 
 class Fence:
     """One for each coordinator. `has_shards` tells whether this rank still holds anything that a peer could ask for."""
 
-    def __init__(self, coordinator: Coordinator, has_shards: Callable[[], bool]) -> None:
+    def __init__(self, coordinator: Coordinator, has_shards: Callable[[], bool], finish: Callable[[], None]) -> None:
+        """`finish` waits for work in the background that needs the process group."""
+        self._finish = finish
         self._coordinator, self._has_shards = coordinator, has_shards
         self._launched: Counter[int] = Counter()  # collectives, by their group's key
         self._waited_in_forward = False
@@ -55,9 +57,9 @@ class Fence:
         if os.getpid() != self._process or not _torch.group_includes(group, coordinator.wire.ranks):
             return
         key = zlib.crc32(group.group_name.encode())
-        self._launched[key] += 1
-        position = (key, self._launched[key])
+        position = (key, self._launched[key] + 1)
         notes = coordinator.meet_before_collective(position, self._has_shards()) if self._waits(blocking) else None
+        self._launched[key] += 1  # only now, since the wait may raise on this rank alone
         if notes is None:
             coordinator.unfenced.record(position, coordinator.rounds)
         elif not any(notes):  # nothing is sharded any more, so the program's collectives need not pay for the fence
@@ -91,6 +93,7 @@ class Fence:
         elif self._has_shards():
             with contextlib.suppress(ZeroError, RuntimeError, ValueError):
                 self._coordinator.meet("the end of the program")
+                self._finish()
 
 
 def _before_collective(group: dist.ProcessGroup, blocking: bool) -> None:

@@ -83,7 +83,6 @@ class Gradients:
         self.latecomers = 0  # gradients that appeared while this rank only served other ranks' backwards
         self.short_norm = False  # some did so during its last norm, whose list of gradients was made without them
         self.factors: deque[Tensor] = deque(maxlen=_FACTORS)  # on a GPU, that have scaled gradients since the last step
-        self.unscaled = False  # whether a GradScaler has ever been at work
         self._lanes: dict[torch.device, Lane] = {}
         self._unshared = _torch.references_of_new_gradients()
 
@@ -192,6 +191,8 @@ class Gradients:
         if (foreign := slot.param.grad) is None or (piece := live(slot)) is None:
             piece = self._unclaimed_of(slot).piece
             grad = self._unclaimed.pop(slot)
+            if slot.param.grad_dtype not in (None, grad.dtype):  # the parameter was cast since it was made
+                grad = Sharded.over(piece, slot.param.dtype)
             if foreign is not None:
                 _refuse_unsupported(slot, foreign, keeps_graph=False)
                 self._hold(slot, piece, whole_gradient(foreign))

@@ -51,6 +51,7 @@ class ShardedModel:
         self.optimizers: weakref.WeakKeyDictionary[ShardedOptimizer, None] = weakref.WeakKeyDictionary()
         self.on_new_optimizer: Callable[[Optimizer], None] | None = None  # all ranks call it, once it is converted
         self.no_sync = False
+        self.has_scaler = False  # whether a GradScaler has unscaled its gradients
         self.casts_inputs = config.param_dtype is not None  # until the user casts the model
         self.scanned = False  # by a forward, since the last backward or step
         self.hooks = contextlib.ExitStack()
@@ -194,9 +195,9 @@ class ShardedModel:
             self.runtime.coordinator.call(Phase.RELAYOUT, self, "_relayout")
 
     def _relayout(self, cast: bool = True) -> None:
+        self._undo_lone_casts()
         self.runtime.gradients.publish()
         self.runtime.window.release_all()
-        self._undo_lone_casts()
         self.scan(search=True)
         changed = [slot for slot in self.slots if not slot.id or slot.departed()]
         self._require_equal("parameters", [f"{s.name} {list(s.param.shape)} {s.param.dtype}" for s in changed])
@@ -234,7 +235,8 @@ class ShardedModel:
                 slot.set_master(param.data)
                 param.grad = None
                 param.data = param.data.to(slot.bucket.dtype)
-                param.grad = grad if grad is None or isinstance(grad, Sharded) else grad.to(param.dtype)
+                grad = grad if grad is None or isinstance(grad, Sharded) else grad.to(param.dtype)
+                param.grad = Sharded.over(grad.piece, param.dtype) if isinstance(grad, Sharded) else grad
                 slot.watch()
                 self.casts_inputs = True
 

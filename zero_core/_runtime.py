@@ -30,7 +30,7 @@ class Runtime:
         self.saver = Saver(self)
         self.models: weakref.WeakSet = weakref.WeakSet()
         self.optimizers: weakref.WeakSet = weakref.WeakSet()  # their state may stay sharded after their models leave
-        self.fence = Fence(self.coordinator, has_shards=lambda: bool(self.models or self.optimizers))
+        self.fence = Fence(self.coordinator, lambda: bool(self.models or self.optimizers), self.saver.wait)
 
     def offload(self, device: torch.device) -> Offload:
         return self.offloads.get(device) or self.offloads.setdefault(device, Offload(device))

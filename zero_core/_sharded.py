@@ -263,8 +263,8 @@ def _unscale(op: Any, tensors: Sequence[Any], found_inf: Tensor, inv_scale: Tens
     if norms is NotImplemented:
         norms = [torch.linalg.vector_norm(tensor.float()) for tensor in ours]
     finite = bool(torch.stack(norms).isfinite().all())  # the scaler is about to wait for this anyway
-    ours[0].piece.runtime.gradients.unscaled = True
     if slot := SLOTS.get(ours[0].piece.grad_of or 0):
+        slot.owner.has_scaler = True
         _count_overflows(slot, finite, found_inf, inv_scale)
     if not finite:
         found_inf.fill_(1)

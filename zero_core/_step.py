@@ -63,7 +63,7 @@ class StepProtocol:
             refusal = _refusal([slot for slot in slots if slot.trainable])
             if runtime.wire.world == 1:
                 return [_Note(refusal, 0, 0, 0, [])]
-            buckets = {slot.bucket for slot in slots if slot.bucket}
+            buckets = {slot.bucket for slot in slots if slot.bucket and slot.trainable}
             self._buffers = self._changed_buffers()
             note = _Note(
                 refusal,
@@ -133,8 +133,9 @@ class StepProtocol:
 
     def _unless_overflowed(self, grads: list[Piece | None]) -> list[Piece | None]:
         """Does what a DeepSpeed file asks about overflow."""
-        for config in (model.config for model in self._models):
-            if config.sections.precision == "fp16" and not self._runtime.gradients.unscaled:
+        for model in self._models:
+            config = model.config
+            if config.sections.precision == "fp16" and not model.has_scaler and any(grads):
                 warn_once(
                     f"{config.source} enables fp16, but no GradScaler has unscaled these gradients, so small ones "
                     "vanish and an overflow reaches the weights. Use torch.amp.GradScaler in the loop, or bf16."
