@@ -62,6 +62,7 @@ class Accelerator(Stock):
         in_file, script = config.sections.precision, "the script or the launcher's mixed_precision"
         given["mixed_precision"] = hosts.agreed("The precision", in_file, config.source, wanted, script)
         super().__init__(**given | ({"cpu": True} if launch().get("cpu") else {}))
+        self._known_checkpoints = _state.numbers_taken(self)  # from before this run, or saved by this rank
         # The script's own GradScalerKwargs win over the file.
         if self.scaler is not None and self.scaler_handler is None and config.sections.scaler is not None:
             self.scaler = hosts.LossScaler(self.device.type, **config.sections.scaler)

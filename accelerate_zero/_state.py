@@ -13,6 +13,19 @@ def _numbered(accelerator: Any) -> list[Path]:
     return sorted((p for p in found if re.fullmatch(r"checkpoint_\d+", p.name)), key=lambda p: int(p.name[11:]))
 
 
+def numbers_taken(accelerator: Any) -> set[int]:
+    folders = _numbered(accelerator) if accelerator.project_dir is not None else []
+    return {int(folder.name.removeprefix("checkpoint_")) for folder in folders if hosts.is_checkpoint(folder)}
+
+
+def _count_saves_of_others(accelerator: Any) -> None:
+    """Saves that other ranks made without this one use up numbers too. Otherwise the next save of all would collide."""
+    project = accelerator.project_configuration
+    unknown = numbers_taken(accelerator) - accelerator._known_checkpoints
+    project.iteration = max([project.iteration, *(number + 1 for number in unknown)])
+    accelerator._known_checkpoints |= unknown
+
+
 def _others(accelerator: Any) -> dict[str, list]:
     """What saves itself through `state_dict()`."""
     scalers = [accelerator.scaler] if accelerator.scaler is not None else []
@@ -27,26 +40,37 @@ def _stateful_loaders(accelerator: Any) -> list:
     return [loader for loader in accelerator._dataloaders if getattr(loader, "use_stateful_dataloader", False)]
 
 
+def _masters(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """A hook that saves a model by itself reads 16-bit weights. Without these, a resumed run would start rounded."""
+    trained = ((name, param) for name, param in model.named_parameters() if param.requires_grad and name in state)
+    return {name: state[name] for name, param in trained if state[name].dtype != param.dtype}
+
+
 def save(accelerator: Any, output_dir: Any) -> Path:
     project, plugin, models = accelerator.project_configuration, accelerator.zero_plugin, accelerator._models
     hosts.wait_for_saves()
     if project.automatic_checkpoint_naming:
+        _count_saves_of_others(accelerator)
         output_dir = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
         if hosts.is_checkpoint(output_dir):
             raise ValueError(f"{output_dir} exists already. Set project_configuration.iteration to a higher number.")
+        accelerator._known_checkpoints.add(accelerator.save_iteration)
     elif output_dir is None:
         raise ValueError("save_state() needs a folder, unless automatic_checkpoint_naming is on.")
 
     snapshot = hosts.Snapshot(hosts.runtime(accelerator.zero_config))
     states = [snapshot.model(model, f"models/{i}", plugin.adapter_only) for i, model in enumerate(models)]
+    masters = [_masters(model, state) for model, state in zip(models, states)]
     kept = list(states)  # a hook takes out the models that it saves in its own way
     for hook in accelerator._save_model_state_pre_hook.values():
         Path(output_dir).mkdir(parents=True, exist_ok=True)
         hook(models, kept, str(output_dir))
     if len(kept) == len(states):
         states = kept
+    is_kept = [any(state is other for other in kept) for state in states]
     tree = {
-        "models": [state if any(state is other for other in kept) else None for state in states],
+        "models": [state if keep else None for state, keep in zip(states, is_kept)],
+        "masters": [{} if keep else values for values, keep in zip(masters, is_kept)],
         "optimizers": [snapshot.optimizer(wrapper.optimizer, models) for wrapper in accelerator._optimizers],
         "step": accelerator.step,
     } | {kind: [thing.state_dict() for thing in things] for kind, things in _others(accelerator).items()}
@@ -99,6 +123,10 @@ def load(accelerator: Any, folder: Path, trusted: bool, strict: bool) -> None:
         checkpoint.check_model(model, state, path, strict)
     matched = checkpoint.match_optimizers(optimizers, tree["optimizers"], models)
 
+    # These go first. Where a hook then loads the rounding of a master, the master stands.
+    for i, (model, masters) in enumerate(zip(models, tree.get("masters", ()))):
+        if masters:
+            checkpoint.load_model(model, masters, f"models/{i}")
     kept = list(models)
     for hook in accelerator._load_model_state_pre_hook.values():
         hook(kept, str(folder))
