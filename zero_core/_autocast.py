@@ -19,14 +19,30 @@ from . import _torch
 def install(module: nn.Module, dtype: torch.dtype, device_type: str, undo: contextlib.ExitStack) -> None:
     if "forward" in vars(module) or type(module).forward is nn.Module.forward:
         return
+    stock = type(module).forward
+    if device_type == "cpu" and isinstance(module, nn.LayerNorm | nn.GroupNorm):
+        stock = _with_matching_input(stock)
     # A bound method, so that a deep copy is bound to the copy, and a pickle names the class's own.
-    vars(module)["forward"] = ours = MethodType(_with_autocast(type(module).forward, dtype, device_type), module)
+    vars(module)["forward"] = ours = MethodType(_with_autocast(stock, dtype, device_type), module)
 
     def remove() -> None:
         if vars(module).get("forward") is ours:  # Accelerate wraps the outermost module's in its turn
             del module.forward
 
     undo.callback(remove)
+
+
+@functools.cache
+def _with_matching_input(stock: Callable) -> Callable:
+    """CPU autocast leaves norm layers alone. A hook casts their input too, but a deep copy has no live hooks."""
+
+    @functools.wraps(stock)
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and module.weight is not None and module.weight.element_size() == 2:
+            args = (args[0].to(module.weight.dtype), *args[1:])
+        return stock(module, *args, **kwargs)
+
+    return forward
 
 
 @functools.cache
