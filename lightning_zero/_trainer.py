@@ -96,6 +96,14 @@ class TrainerMixin(CommonMixin):
 
     def on_exception(self, exception: BaseException) -> None:
         self._failed = True
+        if isinstance(exception, zero_core.ZeroError) and "at different points" in str(exception):
+            trainer = self.lightning_module.trainer
+            if trainer.state.fn == "fit":
+                exception.add_note(
+                    "Under Lightning, the usual cause is that the ranks have different numbers of training batches "
+                    f"(this rank has {trainer.num_training_batches} an epoch). Even them out, or set "
+                    "limit_train_batches to the smallest."
+                )
 
     def teardown(self) -> None:
         """Leaves a plain model on the CPU, as DDP does. After an error, or if it would not fit, it stays sharded."""
