@@ -79,7 +79,7 @@ def test_the_checkpoint_has_the_callers_weights(stage, change, tmp_path):
     if change == "write":
         expected = {name: torch.full_like(value, 7) for name, value in masters.items()}
     elif change == "float16":
-        expected = {name: value.bfloat16().half().float() for name, value in masters.items()}
+        expected = {name: value.half().float() for name, value in masters.items()}
     if run.rank == 0:
         for param in model.parameters() if change == "write" else ():
             param.data.fill_(7)

@@ -51,7 +51,6 @@ class Phase(IntEnum):
 
 _REPLAYABLE = (Phase.FORWARD, Phase.BACKWARD)
 _READS_GRADIENTS = (Phase.READ_GRAD, Phase.NORM)
-_FOREIGN_COLLECTIVE = "a collective of the program's own, such as dist.barrier()"
 
 
 class Request(NamedTuple):
@@ -145,10 +144,11 @@ class Coordinator:
         with _torch.internal():
             return self._request(Request(int(Phase.MEET), joinable, 0, label, ()), note).notes
 
-    def meet_before_collective(self, position: Position, note: Any) -> list[Any] | None:
+    def meet_before_collective(self, name: str, position: Position, note: Any) -> list[Any] | None:
         """Like `meet`, but returns None as soon as some rank is known to have launched that collective already."""
+        label = f"a collective of the program's own ({name})"  # different ones would hang, so they must not meet
         with _torch.internal():
-            outcome = self._request(Request(int(Phase.MEET), 0, 0, _FOREIGN_COLLECTIVE, ()), note, position)
+            outcome = self._request(Request(int(Phase.MEET), 0, 0, label, ()), note, position)
         return outcome and outcome.notes
 
     def join(self, take_part: Callable[[Any, list[Any]], None]) -> None:

@@ -52,13 +52,14 @@ class Fence:
     def start_of_forward(self) -> None:
         self._waited_in_forward = False
 
-    def before_collective(self, group: dist.ProcessGroup, blocking: bool) -> None:
+    def before_collective(self, group: dist.ProcessGroup, name: str, blocking: bool) -> None:
         coordinator = self._coordinator
         if os.getpid() != self._process or not _torch.group_includes(group, coordinator.wire.ranks):
             return
         key = zlib.crc32(group.group_name.encode())
         position = (key, self._launched[key] + 1)
-        notes = coordinator.meet_before_collective(position, self._has_shards()) if self._waits(blocking) else None
+        waits = self._waits(blocking)
+        notes = coordinator.meet_before_collective(name, position, self._has_shards()) if waits else None
         self._launched[key] += 1  # only now, since the wait may raise on this rank alone
         if notes is None:
             coordinator.unfenced.record(position, coordinator.rounds)
@@ -96,10 +97,10 @@ class Fence:
                 self._finish()
 
 
-def _before_collective(group: dist.ProcessGroup, blocking: bool) -> None:
+def _before_collective(group: dist.ProcessGroup, name: str, blocking: bool) -> None:
     if _fences and not is_private(group):
         for fence in list(_fences):
-            fence.before_collective(group, blocking)
+            fence.before_collective(group, name, blocking)
 
 
 def _before_shutdown(group: dist.ProcessGroup) -> None:

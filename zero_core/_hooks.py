@@ -85,19 +85,19 @@ def _before_model(owner: "ShardedModel", is_entry: bool, module: nn.Module, args
 
 
 class _Apply:
-    """After `model.to(torch.float32)` the weights hold their masters, not what 16 bits had kept of them."""
+    """After `model.to(dtype)` the weights are cast from their masters, not from what 16 bits had kept of them."""
 
     def __init__(self, owner: "ShardedModel") -> None:
         self.owner = owner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model, wire = self.owner.model, self.owner.runtime.wire
-        sizes = {slot: slot.param.itemsize for slot in self.owner.slots if slot.bucket}
+        dtypes = {slot: slot.param.dtype for slot in self.owner.slots if slot.bucket}
         result = type(model)._apply(model, *args, **kwargs)
-        widened = [slot for slot, size in sizes.items() if size < min(slot.param.itemsize, slot.master.itemsize)]
-        if widened and (wire.parent is None or _torch.group_exists(wire.parent)):
+        recast = [s for s, old in dtypes.items() if old != s.param.dtype and old.itemsize < s.master.itemsize]
+        if recast and (wire.parent is None or _torch.group_exists(wire.parent)):
             with _torch.internal():
-                for slot, value in exact_values(widened):
+                for slot, value in exact_values(recast):
                     slot.param.data.copy_(value)
         return result
 

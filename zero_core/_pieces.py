@@ -101,6 +101,10 @@ class Piece:
         torch.autograd.graph.increment_version(local)  # for `_stock`; inside __torch_dispatch__ a write would not
         return local
 
+    def lasting_copy(self) -> Tensor | None:
+        """Whole values for code that reads memory directly, or None if such a copy could go stale."""
+        return None
+
     def whole(self) -> Tensor:
         """A copy of the whole tensor. One rank alone may ask."""
         return self.runtime.ledger.wholes([self])[0]

@@ -77,6 +77,14 @@ class Sharded(Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._in_place_of_itself(on_any_device=True).__dlpack__(*args, **kwargs)
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        memory = self.piece.lasting_copy()
+        return super().untyped_storage() if memory is None else memory.untyped_storage()
+
+    def data_ptr(self) -> int:
+        memory = self.piece.lasting_copy()
+        return super().data_ptr() if memory is None else memory.data_ptr() + int(self.storage_offset()) * self.itemsize
+
     def _in_place_of_itself(self, on_any_device: bool = False) -> Tensor:
         """A copy, for a call that shares a plain tensor's memory. The step refuses if it has been written to."""
         copy = self.clone()

@@ -45,8 +45,8 @@ alltoall_ alltoall_base_ barrier monitored_barrier_""".split()
 
 
 @functools.cache
-def intercept_collectives(before: Callable[[Any, bool], None], before_shutdown: Callable[[Any], None]) -> Any:
-    """From now on each collective first calls `before` with its group, and whether the caller will block in it.
+def intercept_collectives(before: Callable[[Any, str, bool], None], before_shutdown: Callable[[Any], None]) -> Any:
+    """From now on each collective first calls `before` with its group, its name, and whether the caller blocks.
 
     `destroy_process_group` shuts the groups down one by one, and calls `before_shutdown` for each.
     """
@@ -55,13 +55,13 @@ def intercept_collectives(before: Callable[[Any, bool], None], before_shutdown: 
 
     def intercept(op: Any) -> None:
         names = [argument.name for argument in op._schema.arguments]
-        group_at = names.index("process_group")
+        group_at, name = names.index("process_group"), op.overloadpacket.__name__.strip("_")
         async_at = names.index("async_op") if "async_op" in names else None
 
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
             # The dispatcher leaves out last arguments that have their default, which for async_op is True.
             blocking = async_at is None or (async_at < len(args) and not args[async_at])
-            before(group_class.unbox(args[group_at]), blocking)
+            before(group_class.unbox(args[group_at]), name, blocking)
             return op.redispatch(keys & below, *args, **kwargs)
 
         library.impl(op, kernel, "BackendSelect", with_keyset=True)

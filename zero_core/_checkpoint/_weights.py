@@ -36,6 +36,7 @@ class WeightPiece(Piece):
         """`read` keeps the last bucket that was read through any piece of the same checkpoint."""
         slot = SLOTS.get(id(param))
         self.param, self._read = param, read
+        self._copy: Tensor | None = None
         self.slot_id = slot.id if slot is not None and slot.owner.runtime is runtime else 0
         self.slot = slot if slot is not None and slot.bucket is not None and not slot.departed() else None
         with _torch.internal():
@@ -52,6 +53,13 @@ class WeightPiece(Piece):
             self._read.clear()
             self._read.update(exact_values(self.slot.bucket.slots))
         return self._read[self.slot].to(self.dtype, copy=True)
+
+    def lasting_copy(self) -> Tensor:
+        """A save hook may hand this weight to safetensors, which takes all addresses before it writes."""
+        if self._copy is None:
+            with _torch.internal():
+                self._copy = self.whole()
+        return self._copy
 
     def share_of_all(self) -> Share:
         """For a lead that writes the whole weight itself."""
