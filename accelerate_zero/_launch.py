@@ -14,7 +14,8 @@ from accelerate.commands.launch import launch_command, launch_command_parser
 
 from zero_core import ZeroConfig, hosts
 
-from ._plugin import FLAGS, LAUNCH_VARIABLE, launch_settings, read_yaml
+from ._plugin import FLAGS, LAUNCH_VARIABLE, launch_settings
+from ._yaml import read_yaml
 
 
 def main() -> int:
@@ -41,13 +42,15 @@ def _adapt(flags: Any, stock_file: Path) -> None:
     tree = read_yaml(path) if path else {}
     settings = launch_settings(tree, path, flags, Path.cwd())
     if settings["deepspeed"]:
-        ZeroConfig(**hosts.read_deepspeed(settings["deepspeed"], settings["source"], quiet=True))  # refuses early
+        # A mistake in the settings is reported here once, and not in a traceback from every rank.
+        ZeroConfig(**hosts.read_deepspeed(settings["deepspeed"], settings["source"], quiet=True))
     kind = str(tree.get("distributed_type", "")).strip().upper()
     if any((flags.no_python, flags.use_fsdp, flags.use_megatron_lm, flags.tpu, kind in ("FSDP", "MEGATRON_LM", "XLA"))):
         raise ValueError(
             "This launcher runs Python scripts with ZeRO. It cannot be combined with FSDP, Megatron or TPUs."
         )
-    remote = hosts.typed((tree.pop("deepspeed_config", None) or {}).get("deepspeed_multinode_launcher"))
+    section = tree.pop("deepspeed_config", None) or {}
+    remote = hosts.typed(section.get("deepspeed_multinode_launcher"))
     stock = _normalised(tree, path)
     if (flags.num_machines or stock.get("num_machines", 1)) > 1 and remote not in (None, "standard", "nossh"):
         raise ValueError(
@@ -56,26 +59,38 @@ def _adapt(flags: Any, stock_file: Path) -> None:
         )
     settings["was_deepspeed"] = kind == "DEEPSPEED" or bool(flags.use_deepspeed)
     settings["cpu"] |= flags.cpu or kind == "MULTI_CPU" or not torch.accelerator.is_available()
-    processes = (
-        flags.num_processes or stock.get("num_processes") or (1 if settings["cpu"] else torch.cuda.device_count())
-    )
+    processes = flags.num_processes or stock.get("num_processes")
+    if not processes:
+        processes = 1 if settings["cpu"] else torch.cuda.device_count()
     stock |= {"distributed_type": "MULTI_GPU" if processes > 1 else "NO", "num_processes": processes}
     stock_file.write_text(yaml.safe_dump(stock | {"use_cpu": settings["cpu"]}))
     os.environ.update({LAUNCH_VARIABLE: json.dumps(settings), "ACCELERATE_USE_CPU": str(settings["cpu"]).lower()})
-    vars(flags).update(dict.fromkeys(FLAGS), config_file=str(stock_file), cpu=False, use_deepspeed=False)
-    flags.training_script_args = ["-m"] * bool(flags.module) + [flags.training_script, *flags.training_script_args]
-    flags.training_script, flags.module = "accelerate_zero._run", True
+
+    for name in FLAGS:
+        setattr(flags, name, None)
+    flags.config_file = str(stock_file)
+    flags.cpu = False
+    flags.use_deepspeed = False
+    # Each rank runs `python -m accelerate_zero._run`, with the user's command as its arguments.
+    command = [flags.training_script, *flags.training_script_args]
+    if flags.module:
+        command.insert(0, "-m")
+    flags.training_script = "accelerate_zero._run"
+    flags.training_script_args = command
+    flags.module = True
 
 
 def _normalised(tree: dict[str, Any], path: Any) -> dict[str, Any]:
     """In the spelling that Accelerate's own reader insists on."""
-    known, stock = [*ClusterConfig.__dataclass_fields__, "fp16", "dynamo_backend"], {}
+    known = [*ClusterConfig.__dataclass_fields__, "fp16", "dynamo_backend"]
+    stock = {}
     for key, value in tree.items():
         if key not in known:
             hint = " Indent it under deepspeed_config." if key in FLAGS else hosts.suggestion(key, known)
             raise ValueError(f"{path}: unknown key {key!r}.{hint}")
         if key in ("num_processes", "num_machines", "machine_rank", "main_process_port"):
-            if type(value := hosts.typed(value)) not in (int, type(None)):
+            value = hosts.typed(value)
+            if value is not None and type(value) is not int:
                 raise ValueError(f"{path}: {key} must be a whole number, not {value!r}.")
         elif key in ("mixed_precision", "downcast_bf16"):
             value = hosts.typed(value) or "no"

@@ -4,22 +4,24 @@ import argparse
 import contextlib
 import functools
 import io
-import itertools
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-import yaml
 
 from zero_core import ZeroConfig, hosts
 
-LAUNCH_VARIABLE = "PLAIN_ZERO_LAUNCH"  # set by `accelerate-zero launch`: the result of `launch_settings`, as JSON
+from ._yaml import read_yaml
 
-_TRANSLATED = {  # keys under `deepspeed_config:`, which are also the launcher's flags
+# `accelerate-zero launch` sets this variable to the result of `launch_settings`, as JSON.
+LAUNCH_VARIABLE = "PLAIN_ZERO_LAUNCH"
+
+# The keys under `deepspeed_config:`, which are also the launcher's flags, and their places in a DeepSpeed config.
+_TRANSLATED = {
     "zero_stage": ("zero_optimization", "stage"),
     "offload_optimizer_device": ("zero_optimization", "offload_optimizer", "device"),
     "offload_param_device": ("zero_optimization", "offload_param", "device"),
@@ -46,25 +48,34 @@ class ZeroPlugin:
         adapter_only: bool = False,
         **settings: Any,
     ) -> None:
-        self._settings = settings | ({} if stage is None else {"stage": stage})
+        self._settings = settings
+        if stage is not None:
+            self._settings["stage"] = stage
         self._has_config = config is not None
-        launched = _launched_fields(stage or 0, quiet=True) if config is None else {}  # offloading may rest on these
+        self.async_checkpoints = async_checkpoints
+        self.adapter_only = adapter_only
+        # The script's offload_params or offload_fraction may be valid only with the launcher's stage or offloading.
+        launched = {} if self._has_config else _launched_fields(stage or 0, quiet=True)
         implied = {name: launched[name] for name in ("stage", "offload_optimizer") if name in launched}
         self.config = hosts.make_config(config, **implied | self._settings)
-        self.async_checkpoints, self.adapter_only = async_checkpoints, adapter_only
 
     def _resolved(self) -> ZeroConfig:
         """The launcher's settings fill in what the script leaves open."""
         own = self.config.replace(source=self.config.source or "ZeroPlugin")
-        if not (fields := _launched_fields(own.stage if self._has_config else self._settings.get("stage", 0))):
-            return own if self._settings or self._has_config else own.replace(source="the defaults")
-        given = {name: getattr(own, name) for name in (fields if self._has_config else self._settings)}
+        script_has_settings = self._has_config or bool(self._settings)
+        launched = _launched_fields(own.stage if self._has_config else self._settings.get("stage", 0))
+        if not launched:
+            return own if script_has_settings else own.replace(source="the defaults")
+
+        # A whole config decides every field, and keywords decide only their own.
+        given = {name: getattr(own, name) for name in (launched if self._has_config else self._settings)}
+        source = launched["source"]
         for name in _MUST_AGREE:
-            in_file, in_script = fields.get(name) or None, given.get(name)
-            if value := hosts.agreed(name, in_file, fields["source"], in_script, own.source or ""):
+            if value := hosts.agreed(name, launched.get(name) or None, source, given.get(name), own.source or ""):
                 given[name] = value
-        source = fields["source"] + (f" and {own.source}" if self._settings or self._has_config else "")
-        return own.replace(**fields | given | {"source": source})
+        if script_has_settings:
+            source += f" and {own.source}"
+        return own.replace(**launched | given | {"source": source})
 
 
 def _launched_fields(script_stage: int, quiet: bool = False) -> dict[str, Any]:
@@ -75,8 +86,11 @@ def _launched_fields(script_stage: int, quiet: bool = False) -> dict[str, Any]:
 def stand_in_for_deepspeed(config: ZeroConfig, steps: int) -> Any:
     """What scripts read from a DeepSpeedPlugin. Changing it changes nothing."""
     values = {"gradient_accumulation_steps": steps, "gradient_clipping": config.gradient_clipping}
-    sections = {name: s._asdict() for name in ("optimizer", "scheduler") if (s := getattr(config.sections, name))}
-    tree = values | sections | {"zero_optimization": {"stage": config.stage}}
+    tree: dict[str, Any] = dict(values)
+    for name in ("optimizer", "scheduler"):
+        if section := getattr(config.sections, name):
+            tree[name] = section._asdict()
+    tree["zero_optimization"] = {"stage": config.stage}
     # Accelerate 1.15 reads `enable_msamp` in every prepare().
     return argparse.Namespace(**values, enable_msamp=False, zero_stage=config.stage, deepspeed_config=tree)
 
@@ -87,76 +101,59 @@ def use_cpu_ranks_without_a_gpu() -> None:
         os.environ["ACCELERATE_USE_CPU"] = "true"
 
 
-def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            return hosts.unique_keys((self.construct_pairs(node, deep=True)), path)
-
-        def construct_document(self, node: yaml.Node) -> Any:
-            hosts.check_depth(node, path, _inner_nodes)  # before any key is spelled out or any value compared
-            return super().construct_document(node)
-
-        def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-            if not isinstance(node, yaml.ScalarNode):
-                return super().construct_object(node, deep)
-            try:  # PyYAML's converters raise whatever they run into, as for the date 2001-13-45
-                str(value := super().construct_object(node, deep))  # str() refuses a number of thousands of digits
-            except (ValueError, LookupError, AttributeError, OverflowError):
-                problem = f"{node.value!r:.60} is no {node.tag.rpartition(':')[2]}. Put text in quotes"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
-            return value
-
-    try:
-        tree = yaml.load(hosts.read_text(path), Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
-    if not isinstance(tree, dict) or not isinstance(tree.get("deepspeed_config") or {}, dict):
-        raise ValueError(
-            f"{path} must hold lines of `key: value`, with the ZeRO settings indented under deepspeed_config."
-        )
-    return tree
-
-
-def _inner_nodes(node: yaml.Node) -> Iterable[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
-        return itertools.chain.from_iterable(node.value)
-    return node.value if isinstance(node, yaml.SequenceNode) else ()
-
-
 def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    """As a DeepSpeed config. `folder` is the launcher's working directory."""
+    """Joins the YAML file, the JSON file that it names and the flags into one DeepSpeed config.
+
+    `folder` is the launcher's working directory.
+    """
     section = dict(tree.get("deepspeed_config") or {})
+    known = (*FLAGS, *_NOT_NEEDED)
     for key in section:
-        if key not in (known := (*FLAGS, *_NOT_NEEDED)):
+        if key not in known:
             raise ValueError(f"{path}: unknown key {key!r} under deepspeed_config.{hosts.suggestion(key, known)}")
     sources = [str(path)] if section else []
     if given := {name: getattr(flags, name) for name in FLAGS if getattr(flags, name, None) is not None}:
-        section, sources = section | given, [*sources, "the launcher's flags"]
+        section |= given
+        sources.append("the launcher's flags")
+    launcher = " and ".join(sources)
+
     deepspeed: dict[str, Any] = {}
-    if hosts.typed(file := str(section.get("deepspeed_config_file"))):
-        candidates = folder / file, Path(folder, path or "").parent / file
-        if (found := next(filter(os.path.exists, candidates), None)) is None or found.is_dir():
-            raise ValueError(
-                f"{' and '.join(sources)}: deepspeed_config_file is {file!r:.200}, but there is no such file in the "
-                "working directory or beside the YAML file."
-            )
-        hosts.check_depth(deepspeed := hosts.read_json(found), found)
+    file = str(section.get("deepspeed_config_file"))
+    if hosts.typed(file):
+        found = _find_deepspeed_file(file, path, folder, launcher)
+        deepspeed = hosts.read_json(found)
+        hosts.check_depth(deepspeed, found)
         if not isinstance(deepspeed, dict):
             raise ValueError(f"{found}: the top level must be an object in braces.")
+        sources.append(file)
     elif section:
         deepspeed = {"zero_optimization": {"stage": "auto"}}
+
     for name, (*parents, key) in _TRANSLATED.items():
-        if (value := hosts.typed(section.get(name))) not in (None, "auto"):
-            node = deepspeed
-            for parent in parents:
-                if hosts.typed(node.get(parent)) in (None, "auto"):
-                    node[parent] = {}
-                if not isinstance(node := node[parent], dict):
-                    raise ValueError(f"{found}: {parent} must be an object in braces, not {node!r:.60}.")
-            in_file = None if (old := hosts.typed(node.get(key))) == "auto" else old
-            node[key] = hosts.agreed(name, in_file, file, value, " and ".join(sources))
-    source = " and ".join(sources + [file] * bool(hosts.typed(file)))
-    return {"deepspeed": deepspeed, "source": source, "cpu": hosts.typed(tree.get("use_cpu")) is True}
+        value = hosts.typed(section.get(name))
+        if value in (None, "auto"):
+            continue
+        node = deepspeed
+        for parent in parents:
+            if hosts.typed(node.get(parent)) in (None, "auto"):
+                node[parent] = {}
+            node = node[parent]
+            if not isinstance(node, dict):
+                raise ValueError(f"{found}: {parent} must be an object in braces, not {node!r:.60}.")
+        in_file = hosts.typed(node.get(key))
+        node[key] = hosts.agreed(name, None if in_file == "auto" else in_file, file, value, launcher)
+    return {"deepspeed": deepspeed, "source": " and ".join(sources), "cpu": hosts.typed(tree.get("use_cpu")) is True}
+
+
+def _find_deepspeed_file(file: str, yaml_path: Any, folder: Path, launcher: str) -> Path:
+    candidates = [folder / file, Path(folder, yaml_path or "").parent / file]
+    existing = [candidate for candidate in candidates if os.path.exists(candidate)]
+    if not existing or existing[0].is_dir():
+        raise ValueError(
+            f"{launcher}: deepspeed_config_file is {file!r:.200}, but there is no such file in the "
+            "working directory or beside the YAML file."
+        )
+    return existing[0]
 
 
 @functools.cache
@@ -164,7 +161,7 @@ def launch() -> dict[str, Any]:
     """What the launcher was told. The stock one passes neither its file nor these flags on, so ask its process."""
     if LAUNCH_VARIABLE in os.environ:
         return json.loads(os.environ[LAUNCH_VARIABLE])
-    if "ACCELERATE_DYNAMO_BACKEND" not in os.environ:  # it sets this one in every mode
+    if "ACCELERATE_DYNAMO_BACKEND" not in os.environ:  # The stock launcher sets this one in every mode.
         return {}
     from accelerate.commands.config.config_args import default_config_file
     from accelerate.commands.launch import launch_command_parser

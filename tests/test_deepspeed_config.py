@@ -4,6 +4,8 @@ import argparse
 import json
 import logging
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,8 @@ import torch
 
 import zero_core
 from accelerate_zero._launch import _normalised
-from accelerate_zero._plugin import launch_settings, read_yaml
+from accelerate_zero._plugin import launch_settings
+from accelerate_zero._yaml import read_yaml
 from harness import Tower
 from zero_core import ZeroConfig, ZeroError, hosts
 from zero_core._settings import _deepspeed
@@ -31,6 +34,11 @@ SPELLINGS = {
     "as is": TEXT.encode(),
     "byte-order mark and CRLF": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": TEXT.encode("utf-16"),
+    "single quotes": TEXT.replace('"', "'").encode(),
+    "no-break spaces": TEXT.replace(" ", "\xa0").encode(),
+    "no-break spaces in cp1252": TEXT.replace(" ", "\xa0").encode("cp1252"),
+    "a comment in Shift JIS": ("// 設定、表\n" + TEXT).encode("shift_jis"),
+    "a comment left open": (TEXT + "/* the end").encode(),
     "upper case": TEXT.upper().replace("TRUE", '"True"').encode(),
     "quoted numbers": re.sub(r": ([\d.e]+)", r': " \1"', TEXT).encode(),
     "whole floats": TEXT.replace("3", "3.0").replace("4", "4e0").encode(),
@@ -90,10 +98,17 @@ def test_readings(given, fields):
         ('{"tensor_parallel": {"autotp_size": 2}}', "data-parallel only"),
         ('{"optimizer": {"type": "OneBitAdam"}}', "make the optimizer in the script"),
         ('{"optimizer": {"type": "Adam", "params": {"weight_dacay": 0}}}', "Did you mean 'weight_decay'"),
-        ('{"optimizer": {"type": "Adam", "params": {"lr": "fast"}}}', "params.lr cannot be 'fast'"),
+        (
+            '{"optimizer": {"type": "Adam", "params": {"lr": "fast"}}}',
+            "params.lr cannot be 'fast'. It must be a number",
+        ),
         ('{"optimizer": {"type": "Adam", "params": {"lr": NaN}}}', "params.lr cannot be nan"),
         ('{"bf16": {"enabled": true}, "BF16": {"enabled": false}}', "sets 'bf16' twice"),
-        ("{\n'bf16': {}}", "not valid JSON: .* at line 2, column 1"),
+        ('{"bf16":\nTrue}', "not valid JSON: .* at line 2, column 1"),
+        ('{"aio": False, "gradient_clipping": 1\n}', "not valid JSON: .* at line 1, column 9.*in lower case"),
+        ('{"gradient_clipping": 1,5\n}', "not valid JSON"),
+        ('{"gradient_clipping": 1', "not valid JSON: .* at the end of the file"),
+        ("// only a comment", "not valid JSON"),
         ("", "not valid JSON"),
         ("[]", "the top level must be an object"),
         ('{"aio": ' + "[" * 50 + "]" * 50 + "}", "nested too deeply"),
@@ -122,7 +137,7 @@ def test_the_docs_name_every_key():
     assert not {name for name in names if not re.search(rf"[`.]{name}`", page)}
 
 
-def test_shard_refuses_what_only_a_host_applies():
+def test_shard_refuses_what_only_a_framework_applies():
     config = ZeroConfig.from_deepspeed({"gradient_clipping": 1})
     with pytest.raises(ZeroError, match=r"only a host.*gradient_clipping=None"):
         zero_core.shard(Tower(), config=config)
@@ -246,8 +261,22 @@ def test_yaml(tmp_path):
         (text + "  zero_stage: 2", r"zero_stage is 3 in ds.json, but 2 in .*a.yaml"),
         ("deepspeed_config:\n  zero_stag: 2", "Did you mean 'zero_stage'"),
         ("deepspeed_config:\n\tzero_stage: 2", "not valid YAML"),
+        ("deepspeed_config:\n  zero_stage: 2\n  ZERO_STAGE: 3", "a.yaml.*sets 'zero_stage' twice"),
+        ("- " * 100_000, "nested too deeply"),
         ("deepspeed_config: 2", "indented under deepspeed_config"),
         ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(30)), "nested too deeply"),
     ]:
         with pytest.raises(ValueError, match=message):
             from_yaml(tmp_path, bad)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "größe", "ÀÉÎÕÜ", "“±½™©”"])
+def test_text_beyond_ascii_is_read_as_it_was_written(name, encoding, tmp_path):
+    (path := tmp_path / "a.yaml").write_bytes(f"deepspeed_config_file: {name}.json".encode(encoding))
+    assert read_yaml(path) == {"deepspeed_config_file": f"{name}.json"}
+
+
+def test_importing_the_core_leaves_the_slow_libraries_for_later():
+    program = "import sys, zero_core.hosts; print({'pydantic', 'huggingface_hub'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -26,7 +26,8 @@ from torch import nn
 import budget
 import ranks
 import zero_core
-from accelerate_zero._plugin import FLAGS, launch_settings, read_yaml
+from accelerate_zero._plugin import FLAGS, launch_settings
+from accelerate_zero._yaml import read_yaml
 from harness import Run, adamw, assert_same, settings_for
 from zero_core import ZeroConfig, ZeroError
 from zero_core._checkpoint import _format
@@ -106,7 +107,7 @@ def valid_configs(draw):
     return dotted, fields | {"gradient_clipping": clip, "gradient_accumulation_steps": steps}
 
 
-PARAMS = {f"{kind}.params.{key}" for kind, by in _sections._PARAMS.items() for key in " ".join(by.values()).split()}
+PARAMS = {f"{kind}.params.{key}" for kind, by in _sections._PARAMS.items() for types in by.values() for key in types}
 keys = st.one_of(
     *(st.sampled_from(sorted(names)) for names in (_deepspeed.HONOURED, PARAMS, _deepspeed._SECTIONS, _deepspeed._ALL))
 )
@@ -115,7 +116,7 @@ JSON_PIECES = [*'{}[]",:\\\n#', "//", "/*", "*/", "null", "NaN", "1e999", "9" * 
 
 
 def use(config):
-    """As a host would. What was accepted must work, or be refused for a named reason."""
+    """As a framework would. What was accepted must work, or be refused for a named reason."""
     sections, script = config.sections, {"lr": 0.1, "warmup_num_steps": 3, "total_num_steps": 9}
     json.dumps(sections.scaler, allow_nan=False)
     scaler = LossScaler("cpu", **sections.scaler or {})
@@ -134,14 +135,58 @@ def assert_fields(config, fields):
     assert {name: getattr(config, name) for name in fields} == fields
 
 
+def refusal_of(dotted):
+    """The error's message, or None if the config is accepted and works."""
+    try:
+        use(ZeroConfig.from_deepspeed(nested(dotted)))
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+# No key takes any of these.
+NONSENSE = [-1, 10**400, math.inf, math.nan, "1e999", "x", "nvme", "\0", "\ud800", [0.5], [0.5, 2], [[0.5, 0.5]]]
+# An ordinary value for each key that does not take 1.
+ORDINARY = {
+    "communication_data_type": "fp16",
+    "torch_autocast.dtype": "bf16",
+    "zero_optimization.offload_optimizer.device": "cpu",
+    "zero_optimization.offload_param.device": "cpu",
+    "optimizer.type": "SGD",
+    "optimizer.params": {"lr": 0.5},
+    "optimizer.params.betas": [0.5, 0.5],
+    "scheduler.type": "WarmupDecayLR",
+    "scheduler.params": {"total_num_steps": 4},
+    "scheduler.params.warmup_type": "linear",
+}
+
+
 @pytest.mark.parametrize("scheduler", ["WarmupDecayLR", "WarmupCosineLR"])
 def test_every_honoured_key_with_every_odd_value(scheduler):
     """Chance seldom brings one key and one value together."""
-    base = {"optimizer.type": "Adam", "scheduler.type": scheduler, "scheduler.params.total_num_steps": 4}
+    base = {
+        "torch_autocast.enabled": True,
+        "optimizer.type": "Adam",
+        "scheduler.type": scheduler,
+        "scheduler.params.total_num_steps": 4,
+        "scheduler.params.warmup_num_steps": 2,
+    }
+    foreign = {"momentum", "dampening", "nesterov"}  # These belong to another optimizer or scheduler than the base's.
+    if scheduler == "WarmupDecayLR":
+        foreign |= {"warmup_min_ratio", "cos_min_ratio"}
+    else:
+        foreign |= {"warmup_min_lr", "warmup_max_lr"}
+
     for key in sorted(_deepspeed.HONOURED | PARAMS):
-        for value in (*LEAVES, [], [0.5], [0.5, 2], [[0.5, 0.5]], {"a": 1}):
-            with refusals_name("the DeepSpeed config"):
-                use(ZeroConfig.from_deepspeed(nested(base | {"scheduler.params.warmup_num_steps": 2, key: value})))
+        name = key.rpartition(".")[2]
+        refusal = refusal_of(base | {key: ORDINARY.get(key, 1)})
+        assert (refusal is not None) == (name in foreign), (key, refusal)
+        for value in NONSENSE:
+            refusal = refusal_of(base | {key: value})
+            assert refusal and "the DeepSpeed config" in refusal and name in refusal, (key, value, refusal)
+        for value in (*LEAVES, [], {"a": 1}):
+            refusal = refusal_of(base | {key: value})
+            assert refusal is None or "the DeepSpeed config" in refusal, (key, value, refusal)
 
 
 @budget.examples(300)
@@ -204,14 +249,31 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
     st.none() | changes,
     st.just([]) | splices([*":-[]{}&*!|>#\t\n'\"", "  ", "---\n", "? "]),
 )
+@example({}, None, [])
+@example({"zero_stage": "3", "gradient_accumulation_steps": "3", "offload_optimizer_device": "cpu"}, None, [])
 @example({}, None, [(0, 0, f"{ALIASES}? *a7\n: 1\n".encode())])
 def test_accelerate_yaml_damaged(tmp_path, values, file, edits):
     values = {"zero_stage": 2} | ({} if file is None else {"deepspeed_config_file": "ds.json"}) | values
     text = "use_cpu: true\ndeepspeed_config:\n" + "".join(f"  {key}: {value}\n" for key, value in values.items())
     (tmp_path / "ds.json").write_text(json.dumps(nested(file or {})))
-    (path := tmp_path / "launch.yaml").write_bytes(spliced(text.encode(), edits))
+    (path := tmp_path / "launch.yaml").write_bytes(content := spliced(text.encode(), edits))
+    config = None
     with refusals_name(tmp_path):
-        from_yaml(path)
+        config = from_yaml(path)
+    if values == {"zero_stage": 2} and not edits:
+        assert config is not None
+    if config is not None:
+        # What is accepted must mean what PyYAML's stock reader sees in it.
+        try:
+            section = yaml.safe_load(content).get("deepspeed_config") or {}
+        except yaml.YAMLError:  # It is stricter about encodings and tabs.
+            return
+        if type(stage := section.get("zero_stage")) is int:
+            assert config.stage == max(stage, 1)
+        if type(steps := section.get("gradient_accumulation_steps")) is int:
+            assert config.gradient_accumulation_steps == steps
+        if section.get("offload_optimizer_device") == "cpu":
+            assert config.offload_optimizer
 
 
 @budget.examples(50)

@@ -1,98 +1,104 @@
 """The settings of an engine."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.distributed as dist
+from annotated_types import Ge, Gt, Interval, Predicate
 from torch.distributed.device_mesh import DeviceMesh
 
 from ._settings import _deepspeed
 from ._settings._sections import Sections
 from ._settings._text_files import suggestion
+from ._validation import expected, validate
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+def _is_float_dtype(dtype: torch.dtype | None) -> bool:
+    return dtype in (None, torch.float32, torch.bfloat16, torch.float16)
+
+
+def _is_usable_mesh(mesh: DeviceMesh | tuple[int, int] | None) -> bool:
+    if isinstance(mesh, tuple):
+        replicas, shards = mesh
+        return shards > 0 and (replicas > 0 or replicas == -1)
+    return mesh is None or mesh.ndim <= 2
+
+
+_Flag = Annotated[bool, "True or False"]
+_OptionalFlag = Annotated[bool | None, "None, True or False"]
+_Positive = Annotated[int | float, Gt(0), "a number above 0"]
+_Fraction = Annotated[int | float, Interval(ge=0, le=1), "a number from 0 to 1"]
+_Dtype = Annotated[
+    torch.dtype | None, Predicate(_is_float_dtype), "None, torch.float32, torch.bfloat16 or torch.float16"
+]
+_Group = Annotated[dist.ProcessGroup | None, "None or a process group that this rank belongs to"]
+_Mesh = Annotated[
+    DeviceMesh | tuple[int, int] | None,
+    Predicate(_is_usable_mesh),
+    "None, a DeviceMesh of one or two dimensions, or (replicas, shards)",
+]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ZeroConfig:
     """How a model is sharded. docs/settings.md describes each field."""
 
-    stage: int = 2
-    param_dtype: torch.dtype | None = None
-    master_weights: bool = True
-    reduce_dtype: torch.dtype | None = None
-    bucket_mb: float = 64.0
-    timeout: float = 1800.0
-    offload_optimizer: bool = False
-    offload_params: bool = False
-    offload_fraction: float = 1.0
-    process_group: dist.ProcessGroup | None = None
-    device_mesh: DeviceMesh | tuple[int, int] | None = None
-    device: torch.device | str | None = None
-    hold_in_no_sync: bool | None = None
-    units: tuple[type | str, ...] = ()
-    resident_fraction: float = 0.02
-    broadcast_buffers: bool | None = None
-    # For a host to apply:
-    gradient_clipping: float | None = None
-    gradient_accumulation_steps: int | None = None
-    sections: Sections = field(default_factory=Sections, repr=False, hash=False)  # internal
-    source: str | None = field(default=None, compare=False)  # named in the log and in errors
+    stage: Annotated[int, Interval(ge=1, le=3), "1, 2 or 3"] = 2
+    param_dtype: _Dtype = None
+    master_weights: _Flag = True
+    reduce_dtype: _Dtype = None
+    bucket_mb: _Positive = 64.0
+    timeout: _Positive = 1800.0
+    offload_optimizer: _Flag = False
+    offload_params: _Flag = False
+    offload_fraction: _Fraction = 1.0
+    process_group: _Group = None
+    device_mesh: _Mesh = None
+    device: Annotated[torch.device | str | None, "None or a device, such as 'cuda'"] = None
+    hold_in_no_sync: _OptionalFlag = None
+    units: Annotated[tuple[type | str, ...], "a tuple of module classes or class names"] = ()
+    resident_fraction: _Fraction = 0.02
+    broadcast_buffers: _OptionalFlag = None
+    # The engine ignores these two. Lightning or Accelerate applies them.
+    gradient_clipping: Annotated[_Positive | None, "None or a number above 0"] = None
+    gradient_accumulation_steps: Annotated[int | None, Ge(1), "None or 1, 2, ..."] = None
+    # What else a DeepSpeed config sets. It is internal to the adapters.
+    sections: Sections = field(default_factory=Sections, repr=False, hash=False)
+    # Where the settings came from, for the log and for errors.
+    source: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for name in ("units", "device_mesh"):
             if isinstance(getattr(self, name), list | set):
                 object.__setattr__(self, name, tuple(getattr(self, name)))
-        self._require("stage", type(self.stage) is int and 1 <= self.stage <= 3, "1, 2 or 3")
-        for name in ("param_dtype", "reduce_dtype"):
-            valid = getattr(self, name) in (None, *_FLOATS)
-            self._require(name, valid, "None, torch.float32, torch.bfloat16 or torch.float16")
-        for name in ("bucket_mb", "timeout"):
-            self._require(name, _is_number(getattr(self, name)) and getattr(self, name) > 0, "a number above 0")
         for name in ("offload_optimizer", "offload_params"):
-            self._require(name, getattr(self, name) != "nvme", "True (host memory) or False: NVMe is not supported")
-        for name in ("master_weights", "offload_optimizer", "offload_params"):
-            self._require(name, isinstance(getattr(self, name), bool), "True or False")
-        for name in ("hold_in_no_sync", "broadcast_buffers"):
-            self._require(name, isinstance(getattr(self, name), bool | None), "None, True or False")
-        for name in ("resident_fraction", "offload_fraction"):
-            valid = _is_number(getattr(self, name)) and 0 <= getattr(self, name) <= 1
-            self._require(name, valid, "a number from 0 to 1")
-        valid = self.offload_optimizer or self.offload_fraction == 1
-        self._require("offload_fraction", valid, "1 unless offload_optimizer=True")
-        valid = isinstance(self.units, tuple) and all(isinstance(unit, type | str) for unit in self.units)
-        self._require("units", valid, "a tuple of module classes or class names")
-        valid = isinstance(self.process_group, dist.ProcessGroup | None)
-        self._require("process_group", valid, "None or a process group that this rank belongs to")
-        match self.device_mesh:
-            case (int(replicas), int(shards)):
-                valid = shards > 0 and (replicas > 0 or replicas == -1)
-            case mesh:
-                valid = mesh is None or (isinstance(mesh, DeviceMesh) and mesh.ndim <= 2)
-        self._require("device_mesh", valid, "None, a DeviceMesh of one or two dimensions, or (replicas, shards)")
-        self._require("device", isinstance(self.device, torch.device | str | None), "None or a device, such as 'cuda'")
-        valid = self.stage == 3 or not self.offload_params
-        self._require("offload_params", valid, "False below stage 3")
-        valid = self.gradient_clipping is None or (_is_number(self.gradient_clipping) and self.gradient_clipping > 0)
-        self._require("gradient_clipping", valid, "None or a number above 0")
-        steps = self.gradient_accumulation_steps
-        self._require(
-            "gradient_accumulation_steps", steps is None or (type(steps) is int and steps > 0), "None or 1, 2, ..."
-        )
+            if getattr(self, name) == "nvme":
+                raise self._invalid(name, "True (CPU memory) or False: NVMe is not supported")
+
+        for name, declared in ZeroConfig.__annotations__.items():
+            if name in ("sections", "source"):
+                continue
+            try:
+                object.__setattr__(self, name, validate(getattr(self, name), declared))
+            except ValueError:
+                raise self._invalid(name, expected(declared)) from None
+
+        if self.offload_fraction != 1 and not self.offload_optimizer:
+            raise self._invalid("offload_fraction", "1 unless offload_optimizer=True")
+        if self.offload_params and self.stage != 3:
+            raise self._invalid("offload_params", "False below stage 3")
 
     @classmethod
     def from_deepspeed(cls, config: str | os.PathLike | Mapping[str, Any]) -> "ZeroConfig":
-        """From a ds_config.json, or its contents. "auto" leaves a field at its default, for the host to fill."""
+        """From a ds_config.json, or its contents. "auto" leaves a field at its default, for a framework to fill."""
         return cls(**_deepspeed.read(config))
 
-    def _require(self, name: str, valid: bool, expected: str) -> None:
-        if not valid:
-            raise ValueError(f"ZeroConfig: {name} must be {expected}, not {getattr(self, name)!r}.")
+    def _invalid(self, name: str, wanted: str) -> ValueError:
+        return ValueError(f"ZeroConfig: {name} must be {wanted}, not {getattr(self, name)!r}.")
 
     def replace(self, **settings: Any) -> "ZeroConfig":
         """A copy with some fields changed."""
@@ -102,7 +108,3 @@ class ZeroConfig:
                 hint = suggestion(name, names) or f" The settings are: {', '.join(names)}."
                 raise TypeError(f"plain-zero has no setting {name!r}.{hint}")
         return dataclasses.replace(self, **settings)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)

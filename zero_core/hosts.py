@@ -70,7 +70,7 @@ def accumulation(config: ZeroConfig, world: int, steps: int | None, micro: int |
 
 
 def for_engine(config: ZeroConfig, precision: str | None, device: torch.device, autocast: bool = True) -> ZeroConfig:
-    """Less what the host applies itself. Its mixed precision sets the weights' dtype, unless the user has."""
+    """Less what the framework applies itself. Its mixed precision sets the weights' dtype, unless the user has."""
     return dataclasses.replace(
         config,
         param_dtype=config.param_dtype or DTYPES.get(precision or ""),

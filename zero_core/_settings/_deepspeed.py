@@ -1,13 +1,14 @@
 """Reads a DeepSpeed config. Each key is honoured, or not needed here, or refused: docs/deepspeed.md lists them."""
 
-import math
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
+from annotated_types import Ge, Interval, Predicate
 
 from .._errors import announce
+from .._validation import expected, validate
 from . import _sections
 from ._text_files import check_depth, read_json, suggestion, typed, unique_keys
 
@@ -24,18 +25,49 @@ use_all_reduce_for_fetch_params allgather_sequential"""
 _OFFLOAD_TUNING = """nvme_path buffer_count buffer_size max_in_cpu pin_memory pipeline_read pipeline_write fast_init
 super_offload cpuadam_cores_perc"""
 
-HONOURED = {
-    *_keys("", "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"),
-    *_keys("", "communication_data_type optimizer.type optimizer.params scheduler.type scheduler.params bf16.enabled"),
-    *_keys("fp16.", "enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis"),
-    "fp16.min_loss_scale",
-    "bf16.check_grad_overflow",
-    *_keys("torch_autocast.", "enabled dtype"),
-    *_keys(
-        _ZERO, "stage cpu_offload cpu_offload_param cpu_offload_params offload_optimizer.device offload_param.device"
-    ),
-    f"{_ZERO}offload_optimizer.ratio",
+_DTYPES = {
+    **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
+    **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
+    **dict.fromkeys(("bf16", "bfp16", "bfloat16"), torch.bfloat16),
 }
+
+
+def _dtype_named(name: str | torch.dtype | None) -> torch.dtype | None:
+    return _DTYPES.get(str(name).removeprefix("torch."))
+
+
+_Flag = Annotated[bool | Literal[0, 1], 'true, false or "auto"']
+_Count = Annotated[int, Ge(1), "a whole number of at least 1"]
+_Scale = Annotated[int | float, Interval(ge=0, le=2**100), f"a number from 0 to {2**100}"]
+_Dtype = Annotated[str | torch.dtype, Predicate(_dtype_named), '"fp32", "fp16" or "bf16"']
+_Device = Annotated[Literal["cpu", False, 0], '"cpu" or "none"']
+
+_TYPES: dict[str, Any] = {
+    "train_batch_size": _Count,
+    "train_micro_batch_size_per_gpu": _Count,
+    "gradient_accumulation_steps": _Count,
+    "gradient_clipping": Annotated[int | float, Ge(0), "a number of at least 0"],
+    "communication_data_type": _Dtype,
+    "bf16.enabled": _Flag,
+    "bf16.check_grad_overflow": _Flag,
+    "fp16.enabled": _Flag,
+    "fp16.loss_scale": _Scale,
+    "fp16.initial_scale_power": Annotated[int, Interval(ge=0, le=100), "a whole number from 0 to 100"],
+    "fp16.loss_scale_window": Annotated[int, Interval(ge=1, lt=2**31), f"a whole number from 1 to {2**31 - 1}"],
+    "fp16.hysteresis": Annotated[int, Ge(0), "a whole number of at least 0"],
+    "fp16.consecutive_hysteresis": _Flag,
+    "fp16.min_loss_scale": _Scale,
+    "torch_autocast.enabled": _Flag,
+    "torch_autocast.dtype": _Dtype,
+    f"{_ZERO}stage": Annotated[int, Interval(ge=0, le=3), "a whole number from 0 to 3"],
+    f"{_ZERO}cpu_offload": _Flag,
+    f"{_ZERO}cpu_offload_param": _Flag,
+    f"{_ZERO}cpu_offload_params": _Flag,
+    f"{_ZERO}offload_optimizer.device": _Device,
+    f"{_ZERO}offload_optimizer.ratio": Annotated[int | float, Interval(ge=0, le=1), "a number from 0 to 1"],
+    f"{_ZERO}offload_param.device": _Device,
+}
+HONOURED = {*_TYPES, "optimizer.type", "optimizer.params", "scheduler.type", "scheduler.params"}
 NOT_NEEDED = {
     *_keys(
         "",
@@ -62,7 +94,8 @@ NOT_NEEDED = {
     *_keys(f"{_ZERO}stage3_", _STAGE_3),
     *(key for prefix in _OFFLOADS for key in _keys(prefix, _OFFLOAD_TUNING)),
 }
-REFUSED = {  # unless switched off
+# These pass when they are switched off. Each maps to the reason or the alternative that the error gives.
+REFUSED = {
     **dict.fromkeys(
         _keys(
             "", "pipeline tensor_parallel expert_parallel sequence_parallel_size hybrid_engine elasticity autotuning"
@@ -85,11 +118,6 @@ REFUSED = {  # unless switched off
 }
 _ALL = HONOURED | NOT_NEEDED | REFUSED.keys()
 _SECTIONS = {key.rpartition(".")[0] for key in _ALL} - {""}
-_DTYPES = {
-    **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
-    **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
-    **dict.fromkeys(("bf16", "bfp16", "bfloat16"), torch.bfloat16),
-}
 
 
 class _Values:
@@ -105,117 +133,144 @@ class _Values:
             what = prefix.rstrip(".") or "the top level"
             raise ValueError(f"{self.source}: {what} must be an object in braces, not {tree!r:.60}.")
         for name, value in unique_keys(tree.items(), self.source).items():
-            key, value = prefix + ("bf16" if prefix + name == "bfloat16" else name), typed(value)
+            key = prefix + name
+            if key == "bfloat16":  # DeepSpeed still reads the section under this older name.
+                key = "bf16"
+            value = typed(value)
             if key in _SECTIONS:
-                yield from () if value in (None, "auto") else self._flatten(value, f"{key}.")
+                if value not in (None, "auto"):
+                    yield from self._flatten(value, f"{key}.")
             elif key in _ALL:
                 yield key, value
-            elif not name.startswith(("_", "$", "comment")):
-                elsewhere = sorted(known for known in _ALL | _SECTIONS if known.rpartition(".")[2] == name)
-                hint = f" Did you mean {elsewhere[0]!r}?" if elsewhere else suggestion(key, _ALL | _SECTIONS)
-                raise ValueError(f"{self.source}: unknown key {key!r}.{hint or ' Remove it if it changes nothing.'}")
+            elif not name.startswith(("_", "$", "comment")):  # Strict JSON has no comments, so people use such keys.
+                raise ValueError(f"{self.source}: unknown key {key!r}.{_hint(key, name)}")
+
+    def unchecked(self, key: str) -> Any:
+        value = self.given.get(key)
+        return None if value == "auto" else value
 
     def get(self, key: str) -> Any:
-        return None if (value := self.given.get(key)) == "auto" else value
-
-    def bad(self, key: str, expected: str) -> ValueError:
-        return ValueError(f"{self.source}: {key} must be {expected}, not {self.given[key]!r:.60}.")
+        """A value is checked when it is read, so that one in a section that is switched off does no harm."""
+        value = self.unchecked(key)
+        if value is None:
+            return None
+        try:
+            return validate(value, _TYPES[key])
+        except ValueError:
+            raise ValueError(f"{self.source}: {key} must be {expected(_TYPES[key])}, not {value!r:.60}.") from None
 
     def flag(self, key: str) -> bool | None:
-        if (value := self.get(key)) not in (None, True, False):
-            raise self.bad(key, 'true, false or "auto"')
+        value = self.get(key)
         return None if value is None else bool(value)
 
-    def number(self, key: str, least: int, most: float = math.inf, whole: bool = True) -> Any:
-        value = self.get(key)
-        valid = type(value) in ((int,) if whole else (int, float)) and least <= value <= most and value != math.inf
-        if value is not None and not valid:
-            limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise self.bad(key, f"a {'whole ' * whole}number {limits}")
-        return value
+    def section(self, kind: str) -> _sections.Section | None:
+        return _sections.checked(kind, self.unchecked(f"{kind}.type"), self.unchecked(f"{kind}.params"), self.source)
 
-    def dtype(self, key: str) -> torch.dtype | None:
-        if (value := self.get(key)) is not None and str(value).removeprefix("torch.") not in _DTYPES:
-            raise self.bad(key, '"fp32", "fp16" or "bf16"')
-        return value and _DTYPES[str(value).removeprefix("torch.")]
+
+def _hint(key: str, name: str) -> str:
+    """For an unknown key, which may be a known `name` in the wrong section, or a misspelt one."""
+    for known in sorted(_ALL | _SECTIONS):
+        if known.rpartition(".")[2] == name:
+            return f" Did you mean {known!r}?"
+    return suggestion(key, _ALL | _SECTIONS) or " Remove it if it changes nothing."
 
 
 def read(
     config: str | os.PathLike | Mapping, source: str | None = None, quiet: bool = False, script_stage: int = 0
 ) -> dict[str, Any]:
     """Fields of `ZeroConfig`. `script_stage` counts where the file names none."""
-    is_path = isinstance(config, str | os.PathLike)
-    source = source or (os.fspath(config) if is_path else "the DeepSpeed config")  # type: ignore[arg-type]
-    values = _Values(read_json(config) if is_path else config, source)  # type: ignore[arg-type]
-    for key in values.given.keys() & REFUSED.keys():
-        value = values.get(key)
-        if value and value != "mean" and (not isinstance(value, Mapping) or typed(value.get("enabled", True))):
-            raise ValueError(f"{source}: {key} is not supported: {REFUSED[key]}. Remove it or switch it off.")
+    if isinstance(config, str | os.PathLike):
+        values = _Values(read_json(config), source or os.fspath(config))
+    else:
+        values = _Values(config, source or "the DeepSpeed config")
+    for key in values.given:
+        if key in REFUSED and _is_switched_on(values.unchecked(key)):
+            raise ValueError(f"{values.source}: {key} is not supported: {REFUSED[key]}. Remove it or switch it off.")
 
-    stage = values.number(f"{_ZERO}stage", 0, 3) if f"{_ZERO}stage" in values.given else script_stage
-    fields: dict[str, Any] = {} if stage is None else {"stage": max(stage, 1)}
+    fields: dict[str, Any] = {}
+    notes = []
+    stage = values.get(f"{_ZERO}stage") if f"{_ZERO}stage" in values.given else script_stage
+    if stage is not None:
+        fields["stage"] = max(stage, 1)
+    if stage == 0:
+        notes.append("stage 0 runs as stage 1, which gives the same result in less memory")
+
     fields["offload_optimizer"] = _offloads(values, "offload_optimizer", "cpu_offload")
-    ratio = values.number(f"{_ZERO}offload_optimizer.ratio", 0, 1, whole=False)
+    ratio = values.get(f"{_ZERO}offload_optimizer.ratio")
     if fields["offload_optimizer"] and ratio is not None:
         fields["offload_fraction"] = ratio
-    streams = _offloads(values, "offload_param", "cpu_offload_param", "cpu_offload_params")
-    fields["offload_params"] = streams and (script_stage if stage is None else stage) == 3  # as in DeepSpeed
+    fields["offload_params"] = _offloads(values, "offload_param", "cpu_offload_param", "cpu_offload_params")
+    if fields["offload_params"] and (script_stage if stage is None else stage) != 3:
+        fields["offload_params"] = False  # DeepSpeed ignores it too, so files that work there have it.
+        notes.append("offload_param is ignored, because it needs stage 3")
+
     precision, fields["param_dtype"] = _precision(values)
-    fields["reduce_dtype"] = values.dtype("communication_data_type")
-    fields["gradient_clipping"] = values.number("gradient_clipping", 0, whole=False) or None
-    fields["gradient_accumulation_steps"] = values.number("gradient_accumulation_steps", 1)
-    fields["source"] = source
+    fields["reduce_dtype"] = _dtype_named(values.get("communication_data_type"))
+    fields["gradient_clipping"] = values.get("gradient_clipping") or None
+    fields["gradient_accumulation_steps"] = values.get("gradient_accumulation_steps")
+    fields["source"] = values.source
     fields["sections"] = _sections.Sections(
         precision=precision,
         scaler=_scaler(values, fields["param_dtype"]),
         skips_overflow=bool(values.flag("bf16.check_grad_overflow")) and values.flag("bf16.enabled") is not False,
-        batch_size=values.number("train_batch_size", 1),
-        micro_batch_size=values.number("train_micro_batch_size_per_gpu", 1),
-        optimizer=_sections.checked("optimizer", values.get("optimizer.type"), values.get("optimizer.params"), source),
-        scheduler=_sections.checked("scheduler", values.get("scheduler.type"), values.get("scheduler.params"), source),
+        batch_size=values.get("train_batch_size"),
+        micro_batch_size=values.get("train_micro_batch_size_per_gpu"),
+        optimizer=values.section("optimizer"),
+        scheduler=values.section("scheduler"),
     )
-    notes = ["stage 0 runs as stage 1, which gives the same result in less memory"] * (stage == 0)
-    notes += ["offload_param is ignored, because it needs stage 3"] * (streams and not fields["offload_params"])
+
     if unneeded := [key.removeprefix(_ZERO) for key in values.given if key in NOT_NEEDED]:
         notes.append(f"not needed here, so ignored: {', '.join(unneeded)}")
     if notes and not quiet and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
-        announce(f"{source}: {'; '.join(notes)}")
+        announce(f"{values.source}: {'; '.join(notes)}")
     return fields
+
+
+def _is_switched_on(value: Any) -> bool:
+    if not value or value == "mean":  # "mean" is the gradient_allreduce_op that plain-zero has.
+        return False
+    if isinstance(value, Mapping):
+        return bool(typed(value.get("enabled", True)))
+    return True
 
 
 def _offloads(values: _Values, section: str, *old_keys: str) -> bool:
     key = f"{_ZERO}{section}.device"
-    if values.get(key) == "nvme":
+    if values.unchecked(key) == "nvme":
         raise ValueError(
             f'{values.source}: {key} is "nvme", and plain-zero cannot offload to NVMe. Use "cpu" or "none".'
         )
-    if values.get(key) not in (None, False, "cpu"):
-        raise values.bad(key, '"cpu" or "none"')
     return values.get(key) == "cpu" or any(values.flag(_ZERO + old) for old in old_keys)
 
 
 def _precision(values: _Values) -> tuple[str | None, torch.dtype | None]:
-    """The mixed precision that the host is to use, and the weights' dtype."""
+    """The mixed precision that the framework is to use, and the weights' dtype."""
     fp16, bf16 = values.flag("fp16.enabled"), values.flag("bf16.enabled")
     if fp16 and bf16:
         raise ValueError(f"{values.source}: fp16.enabled and bf16.enabled are both true. Choose one.")
-    if fp16 or bf16:
-        return ("fp16", torch.float16) if fp16 else ("bf16", torch.bfloat16)
+    if fp16:
+        return "fp16", torch.float16
+    if bf16:
+        return "bf16", torch.bfloat16
     if values.flag("torch_autocast.enabled"):
-        return "bf16" if values.dtype("torch_autocast.dtype") == torch.bfloat16 else "fp16", torch.float32
-    return "no" if fp16 is False and bf16 is False else None, None
+        if _dtype_named(values.get("torch_autocast.dtype")) == torch.bfloat16:
+            return "bf16", torch.float32
+        return "fp16", torch.float32
+    if fp16 is False and bf16 is False:
+        return "no", None
+    return None, None
 
 
 def _scaler(values: _Values, param_dtype: torch.dtype | None) -> dict[str, Any] | None:
     """Arguments of `LossScaler`, or None where DeepSpeed too would use torch's scaler."""
-    if fixed := values.number("fp16.loss_scale", 0, 2**100, whole=False):
+    if fixed := values.get("fp16.loss_scale"):
         return {"loss_scale": fixed}
     settings = {
-        "initial_scale_power": values.number("fp16.initial_scale_power", 0, 100),
-        "loss_scale_window": values.number("fp16.loss_scale_window", 1, 2**31 - 1),
-        "hysteresis": values.number("fp16.hysteresis", 0),
+        "initial_scale_power": values.get("fp16.initial_scale_power"),
+        "loss_scale_window": values.get("fp16.loss_scale_window"),
+        "hysteresis": values.get("fp16.hysteresis"),
         "consecutive_hysteresis": values.flag("fp16.consecutive_hysteresis"),
-        "min_loss_scale": values.number("fp16.min_loss_scale", 0, 2**100, whole=False),
+        "min_loss_scale": values.get("fp16.min_loss_scale"),
     }
     given = {key: value for key, value in settings.items() if value is not None}
     is_torch_autocast = param_dtype == torch.float32

@@ -1,4 +1,4 @@
-"""DeepSpeed's loss scaling behind the interface of torch's GradScaler, which the hosts drive."""
+"""DeepSpeed's loss scaling behind the interface of torch's GradScaler, which the frameworks drive."""
 
 from typing import Any
 
@@ -40,7 +40,12 @@ class LossScaler(torch.amp.GradScaler):
             scale = self.get_scale()
             super().update()
             overflowed = self.get_scale() < scale
-            new_scale = self.fixed_scale or (self._after_overflow(scale) if overflowed else self._after_step(scale))
+            if self.fixed_scale:
+                new_scale = self.fixed_scale
+            elif overflowed:
+                new_scale = self._after_overflow(scale)
+            else:
+                new_scale = self._after_step(scale)
         super().update(new_scale)
 
     def _after_overflow(self, scale: float) -> float:

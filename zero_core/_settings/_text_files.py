@@ -12,10 +12,19 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-_MAX_BYTES, _MAX_DEPTH = 2**18, 16
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
-_COMMENT = re.compile(rf"{_STRING}|(//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z))", re.DOTALL)
-_LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+[}}\]])")
+import charset_normalizer
+import hjson
+
+_MAX_BYTES = 2**18
+_MAX_DEPTH = 16
+# The encodings to try, the likeliest first. Left to choose among all, the detector may take an accent for half of a
+# two-byte character. cp1256 has a character for every byte, so it lets through a comment in any other code page.
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "cp1256"]
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("", "none", "null"), None),
+}
 
 
 def read_text(path: str | os.PathLike) -> str:
@@ -25,56 +34,87 @@ def read_text(path: str | os.PathLike) -> str:
         raise ValueError(
             f"{path} is over {_MAX_BYTES // 1024} KiB, too large for a settings file. Is it the right one?"
         )
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")  # other encodings show only in comments
+    # Settings are mostly punctuation, which the detector counts as noise. So it gets no threshold for giving up, and
+    # our order decides among the encodings that fit: its own ranking can put cp1252 above valid UTF-8.
+    matches = charset_normalizer.from_bytes(
+        data.removeprefix(codecs.BOM_UTF8), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
     if "\0" in text:
         raise ValueError(f"{path} is not a text file, or is UTF-16 without a byte-order mark. Save it as UTF-8.")
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
+    # Text copied from a web page is indented with no-break spaces. Those of UTF-8 gain an "Â" when read as cp1252.
+    text = re.sub("Â?\N{NO-BREAK SPACE}", " ", text)
+    return re.sub("\r\n?", "\n", text).rstrip("\x1a")  # Some Windows tools end a file with Ctrl-Z.
+
+
+class _Decoder(hjson.HjsonDecoder):
+    """Hjson without the two liberties that would misread a JSON file in silence.
+
+    Hjson takes an unquoted word as text up to the end of the line, so `"overlap_comm": False, "stage": 3` would lose
+    its stage. It also takes an empty file for an empty object.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        read_as_json = json.JSONDecoder(parse_int=_parse_int).raw_decode
+        self.parse_tfnns = lambda _, text, start: read_as_json(text, start)  # true, false, null, numbers and words
+        self.parse_mlstring = read_as_json
+        self.scan_once, _ = hjson.decoder.make_scanner(self)
+
+    def raw_decode(self, text: str, idx: int = 0) -> tuple[Any, int]:
+        _, start = hjson.decoder.getNext(text, idx)
+        return self.scan_once(text, start)
+
+
+def _parse_int(digits: str) -> int | float:
+    """int() raises on thousands of digits. As a float the number is infinite, and is refused with its key's name."""
+    return int(digits) if len(digits) < 400 else float(digits)
 
 
 def read_json(path: str | os.PathLike) -> Any:
-    """Allows comments and trailing commas. They become spaces, so that an error's position stays right."""
-
-    def blank(match: re.Match) -> str:
-        return re.sub(r"[^\n]", " ", match[0]) if match[1] else match[0]
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict:
-        return unique_keys(pairs, path)
-
-    def whole(digits: str) -> int | float:  # int() raises past 4,300 digits
-        return int(digits) if len(digits) < 400 else float(digits)
-
-    text = _LAST_COMMA.sub(blank, _COMMENT.sub(blank, read_text(path)))
+    """Allows comments and trailing commas. Keys come back in lower case."""
+    text = read_text(path)
+    closed = text + "\n/**/"  # This ends a comment that was left open, on which hjson raises IndexError.
     try:
-        return json.loads(text, object_pairs_hook=unique, parse_int=whole)
-    except json.JSONDecodeError as error:
+        return hjson.loads(closed, cls=_Decoder, object_pairs_hook=lambda pairs: unique_keys(pairs, "the file"))
+    except (hjson.HjsonDecodeError, json.JSONDecodeError) as error:
+        problem = error.msg.removesuffix(" at").removesuffix(" %r")  # hjson leaves some messages unfinished.
+        place = f"line {error.lineno}, column {error.colno}" if error.pos < len(text) else "the end of the file"
         raise ValueError(
-            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}. "
+            f"{path} is not valid JSON: {problem} at {place}. "
             'Keys and text go in straight double quotes ("), and true, false and null are in lower case.'
         ) from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     except RecursionError:
         raise ValueError(f"{path} is nested too deeply for a settings file.") from None
 
 
 def unique_keys(pairs: Iterable[tuple[Any, Any]], source: Any) -> dict[str, Any]:
-    """Letter case and spaces around a key do not count."""
+    """Refuses a key with two different values. Letter case and spaces around a key do not count."""
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if (name := str(key).strip().lower()) in found and found[name] != value:
+        name = str(key).strip().lower()
+        if name in found and found[name] != value:
             raise ValueError(f"{source} sets {name!r} twice. Keep one.")
         found[name] = value
     return found
 
 
 def _children(node: Any) -> Iterable:
-    return node.values() if isinstance(node, Mapping) else node if isinstance(node, list | tuple) else ()
+    if isinstance(node, list | tuple):
+        return node
+    if isinstance(node, Mapping):
+        return node.values()
+    return ()
 
 
 def check_depth(tree: Any, source: Any, children: Callable[[Any], Iterable] = _children) -> None:
-    """Also bounds the width: YAML's aliases let a small file stand for a vast tree."""
+    """Also bounds the width, because YAML's aliases let a small file stand for a vast tree."""
     level = [tree]
     for _ in range(_MAX_DEPTH):
-        level = list(itertools.islice((child for node in level for child in children(node)), _MAX_BYTES + 1))
+        below = itertools.chain.from_iterable(map(children, level))
+        level = list(itertools.islice(below, _MAX_BYTES + 1))
         if len(level) > _MAX_BYTES:
             break
         if not level:
@@ -88,16 +128,18 @@ def typed(value: Any) -> Any:
         return [typed(item) for item in value]
     if isinstance(value, str):
         text = value.strip().lower()
-        words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-        if text in ("", "none", "null") or text in words:
-            return words.get(text)
+        if text in _WORDS:
+            return _WORDS[text]
         try:
             value = float(text)
         except ValueError:
             return text
-    if isinstance(value, int) and abs(value) > sys.float_info.max:  # as for "1e999"; float() of it would raise
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        # Arithmetic with floats would raise on this number, so it counts as infinite, as "1e999" does.
         return math.inf if value > 0 else -math.inf
-    return int(value) if isinstance(value, float) and math.isfinite(value) and value.is_integer() else value
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
