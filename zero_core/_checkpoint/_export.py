@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -14,12 +14,19 @@ from torch import Tensor
 
 from .. import _torch
 from .._errors import ZeroError
-from .._layout import split_by_size
 from . import _format
 from ._contents import by_position
 from ._folder import new_token
 from ._names import plain_name, some
 from ._read import Files
+
+
+class _Choice(NamedTuple):
+    """One thing that `--model` can name."""
+
+    state: dict[str, Any]  # the state dict of the saved module that it is in
+    library: dict[str, Any]  # its prefix there, and the files or adapters that transformers or PEFT need
+    frozen: list[str]  # the weights that an adapter-only checkpoint leaves out
 
 
 def export(
@@ -36,14 +43,18 @@ def export(
     try:
         if out.suffix == ".ckpt":
             _write_ckpt(shared, partial, dtype)
-            lacks_base = any(notes["adapter_only"] and notes["base"] for notes in shared["models"].values())
-            remarks = ["It leaves out the frozen weights: load it with strict=False."] * lacks_base
+            remarks = []
+            if any(notes["adapter_only"] and notes["base"] for notes in shared["models"].values()):
+                remarks.append("It leaves out the frozen weights: load it with strict=False.")
         else:
             remarks = _write_folder(shared, partial, model, dtype, file_bytes)
         os.replace(partial, out)
         return remarks
     finally:
-        shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        else:
+            partial.unlink(missing_ok=True)
 
 
 def models_in(shared: dict) -> dict[str, dict[str, Any]]:
@@ -52,9 +63,13 @@ def models_in(shared: dict) -> dict[str, dict[str, Any]]:
     for path in shared["models"]:
         node = shared["state"]
         for step in path.split("/"):
-            listed = isinstance(node, list) and int(step) < len(node)
-            node = node[int(step)] if listed else node.get(step) if isinstance(node, dict) else None
-        if node is not None:  # a hook may have taken it out
+            if isinstance(node, dict):
+                node = node.get(step)
+            elif isinstance(node, list) and int(step) < len(node):
+                node = node[int(step)]
+            else:
+                node = None
+        if node is not None:  # A framework's hook may have removed the model before the save.
             found[path] = {plain_name(name): value for name, value in node.items()}
     return found
 
@@ -63,16 +78,25 @@ def _dtype_of(tensor: Tensor, dtype: torch.dtype | None) -> torch.dtype:
     return dtype if dtype and tensor.is_floating_point() else tensor.dtype
 
 
-def _write_folder(
-    shared: dict, out: Path, model: str | None, dtype: torch.dtype | None, file_bytes: float
-) -> list[str]:
+def _choices(shared: dict) -> dict[str, _Choice]:
+    """Each transformers or PEFT model by its name, and each whole saved module as "PATH/."."""
+    whole_module = {"prefix": "", "files": {}}
     choices = {}
     for path, state in models_in(shared).items():
         notes = shared["models"][path]
-        for library in notes["libraries"] or [{"prefix": "", "files": {}}]:
-            name = path if len(notes["libraries"]) < 2 else f"{path}/{library['prefix'].rstrip('.')}"
-            choices[name] = (state, library, notes["adapter_only"] and notes["base"])
-        choices[f"{path}/."] = (state, {"prefix": "", "files": {}}, notes["adapter_only"] and notes["base"])
+        frozen = list(notes["base"]) if notes["adapter_only"] else []
+        libraries = notes["libraries"] or [whole_module]
+        for library in libraries:
+            name = path if len(libraries) == 1 else f"{path}/{library['prefix'].rstrip('.')}"
+            choices[name] = _Choice(state, library, frozen)
+        choices[f"{path}/."] = _Choice(state, whole_module, frozen)
+    return choices
+
+
+def _write_folder(
+    shared: dict, out: Path, model: str | None, dtype: torch.dtype | None, file_bytes: float
+) -> list[str]:
+    choices = _choices(shared)
     if not choices:
         raise ZeroError("This checkpoint holds no model. Save the module itself, not its state_dict().")
     listed = [name for name in choices if not name.endswith("/.")]
@@ -80,7 +104,7 @@ def _write_folder(
         model = listed[0]
     if model not in choices:
         raise ZeroError(f"Choose a model with --model. This checkpoint has: {', '.join(listed)}.")
-    state, library, base = choices[model]
+    state, library, frozen = choices[model]
     prefix = library["prefix"]
     tensors = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix) and isinstance(v, Tensor)}
     if "adapters" in library:
@@ -89,51 +113,72 @@ def _write_folder(
             target = out if adapter == "default" or len(library["adapters"]) == 1 else out / Path(adapter).name
             written |= _write_adapter(target, adapter, json.loads(config), tensors, library["wrapped"], dtype)
         return _left_out(shared, model, state, written)
-    if library["files"] and any(name.startswith(prefix) for name in base or ()):
+    if library["files"] and any(name.startswith(prefix) for name in frozen):
         raise ZeroError(
             "This checkpoint leaves out the frozen weights, so from_pretrained() could not use it. "
             f"Export what it has with --model {model.partition('/.')[0]}/. and load that with strict=False."
         )
-    if library["files"]:  # transformers ties them again itself
-        tensors = {name: value for value, name in {value: name for name, value in reversed(tensors.items())}.items()}
+    if library["files"]:  # transformers ties the weights again when it loads them.
+        tensors = _without_tied_copies(tensors)
     out.mkdir()
     for name, text in library["files"].items():
         if name == "config.json":
             stored = dtype or next(t.dtype for t in tensors.values() if t.is_floating_point())
             text = json.dumps(json.loads(text) | {"dtype": str(stored).removeprefix("torch.")}, indent=2)
         (out / Path(name).name).write_text(text)
-    sizes = {name: value.numel() * _dtype_of(value, dtype).itemsize for name, value in tensors.items()}
-    runs = split_by_size(sizes.items(), file_bytes)
-    index: dict[str, str] = {}
-    for number, run in enumerate(runs, 1):
-        file = "model.safetensors" if len(runs) == 1 else f"model-{number:05d}-of-{len(runs):05d}.safetensors"
-        _save({name: tensors[name] for name in run}, out / file, dtype)
-        index |= dict.fromkeys(run, file)
-    if len(runs) > 1:
-        content = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": index}
-        (out / "model.safetensors.index.json").write_text(json.dumps(content, indent=2))
+    _write_weights(tensors, out, dtype, file_bytes)
     return _left_out(shared, model, state, set(tensors.values()))
+
+
+def _without_tied_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    first_names: dict[Tensor, str] = {}
+    for name, tensor in tensors.items():
+        first_names.setdefault(tensor, name)
+    return {name: tensor for tensor, name in first_names.items()}
+
+
+def _write_weights(tensors: dict[str, Tensor], out: Path, dtype: torch.dtype | None, file_bytes: float) -> None:
+    # Importing this is slow, and training never needs it.
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    # The tensors are still on disk and have no storage to measure, so their sizes come from their shapes.
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=lambda tensor: tensor.numel() * _dtype_of(tensor, dtype).itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=file_bytes,  # type: ignore[arg-type]
+    )
+    for file, names in split.filename_to_tensors.items():
+        _save({name: tensors[name] for name in names}, out / file, dtype)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (out / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def _left_out(shared: dict, model: str, state: dict[str, Any], written: set[Tensor]) -> list[str]:
     path = next(path for path in shared["models"] if f"{model}/".startswith(f"{path}/"))
     trained = {str(name).rpartition(":")[2] for _, saved in optimizers_in(shared["state"]) for name in saved["state"]}
     names = [name for name, value in state.items() if name in trained and value not in written]
-    return [f"These were trained too, and are not in it: {some(names)}. --model {path}/. exports all."] * bool(names)
+    if not names:
+        return []
+    return [f"These were trained too, and are not in it: {some(names)}. --model {path}/. exports all."]
 
 
 def optimizers_in(tree: Any, path: str = "") -> Iterator[tuple[str, dict]]:
     if isinstance(tree, dict) and {"class", "param_groups", "state"} <= tree.keys():
         yield path.removeprefix("/"), tree
-    elif isinstance(tree, dict | list):
-        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+    elif isinstance(tree, dict):
+        for key, value in tree.items():
             yield from optimizers_in(value, f"{path}/{key}")
+    elif isinstance(tree, list):
+        for index, value in enumerate(tree):
+            yield from optimizers_in(value, f"{path}/{index}")
 
 
 def _save(tensors: dict[str, Tensor], path: Path, dtype: torch.dtype | None) -> None:
     dense = {name: value.clone().to(_dtype_of(value, dtype)).contiguous() for name, value in tensors.items()}
     save_file(dense, path, {"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask.
 
 
 def _write_adapter(
@@ -145,13 +190,16 @@ def _write_adapter(
             f"Only LoRA adapters can be exported, and {adapter!r} is {config['peft_type']}. "
             "Load the checkpoint into the model and call save_pretrained()."
         )
-    name, chosen = re.escape(adapter), {}
+    name = re.escape(adapter)
+    bias_suffix = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(config.get("bias", ""))
+    chosen = {}
     for key, value in tensors.items():
         short = re.sub(rf"\.modules_to_save\.{name}(?=\.)", "", key)
         short = re.sub(rf"(\.lora_magnitude_vector)\.{name}\.weight$", r"\1", short)
         short = re.sub(rf"(\.(?:lora_\w+|trainable_tokens_delta))\.{name}(?=\.|$)", r"\1", short)
-        biases = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(config.get("bias", ""))
-        if short != key or (biases and key.endswith(biases) and not re.search(r"\.(lora_|modules_to_save)", key)):
+        belongs_to_adapter = short != key
+        is_trained_bias = bias_suffix and key.endswith(bias_suffix) and not re.search(r"\.(lora_|modules_to_save)", key)
+        if belongs_to_adapter or is_trained_bias:
             chosen[short if wrapped else f"base_model.model.{short}"] = value
     out.mkdir(parents=True, exist_ok=True)
     (out / "adapter_config.json").write_text(json.dumps(config | {"inference_mode": True}, indent=2))
@@ -175,8 +223,10 @@ def _write_ckpt(shared: dict, out: Path, dtype: torch.dtype | None) -> None:
     def hole(leaf: Any, path: str) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        sources[path], kind = leaf, _dtype_of(leaf, dtype if path.startswith("state_dict/") else None)
-        return holes.setdefault((leaf, kind), torch.empty(leaf.shape, dtype=kind))  # untouched, so it takes no memory
+        sources[path] = leaf
+        kind = _dtype_of(leaf, dtype if path.startswith("state_dict/") else None)
+        # Nothing writes to the empty tensor, so it takes no memory. Tied weights share one, and so stay tied.
+        return holes.setdefault((leaf, kind), torch.empty(leaf.shape, dtype=kind))
 
     outline = _format.map_leaves(hole, tree)
     with torch.serialization.skip_data():

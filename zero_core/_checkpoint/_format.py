@@ -7,26 +7,122 @@ import os
 import re
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
+from annotated_types import Ge, Interval
 from torch import Tensor
 
 from .._errors import ZeroError
+from .._validation import validate_json
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
 _FILE = re.compile(rf"{DATA_FOLDER.pattern}/[\w-]+\.(safetensors|pt)")
 _DEEPSPEED_FILE = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt")
-DTYPES = {  # with their names in safetensors
-    **{"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64", "bool": "BOOL"},
-    **{"int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8"},
-    **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"},
+# The dtypes that a checkpoint can hold, with their names in safetensors.
+DTYPES = {
+    "float64": "F64",
+    "float32": "F32",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+    "int64": "I64",
+    "int32": "I32",
+    "int16": "I16",
+    "int8": "I8",
+    "uint8": "U8",
+    "bool": "BOOL",
 }
-_BLOCK = 2**22  # elements that a fingerprint takes at a time
-MARK = "plain-zero tensor"  # (MARK, key) stands for a tensor in the saved objects
+_BLOCK = 2**22  # A fingerprint takes this many elements at a time, which bounds its temporaries.
+MARK = "plain-zero tensor"  # (MARK, key) stands for a tensor in the saved objects.
+_MAX_COUNT = 2**56  # Below this, a tensor's size in bytes cannot overflow torch's 64-bit arithmetic.
+
+_Count = Annotated[int, Interval(ge=0, lt=_MAX_COUNT)]
+
+
+@dataclass
+class _FileEntry:
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
+    bytes: _Count
+    crc32: _Count
+
+
+@dataclass
+class _TensorEntry:
+    shape: list[_Count]
+    stride: list[_Count]
+    dtype: str
+    sharded: bool
+    chunks: list[tuple[str, _Count, _Count]]  # Each is a file's name, and the start and stop of the elements in it.
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise ValueError(f"the dtype is {self.dtype!r:.60}, not one of {', '.join(DTYPES)}")
+        if math.prod(size for size in self.shape if size) >= _MAX_COUNT:
+            raise ValueError(f"the shape {self.shape!r:.60} is too large for a tensor")
+        if not self._is_dense():
+            raise ValueError(f"the strides {self.stride!r:.60} do not fit the shape {self.shape!r:.60}")
+        if not self._chunks_cover_it():
+            raise ValueError(f"the chunks must hold each element of the shape {self.shape!r:.60} once, in order")
+        if len({name for name, _, _ in self.chunks}) != len(self.chunks):
+            raise ValueError("two chunks are in the same file")
+
+    def _is_dense(self) -> bool:
+        """Whether the strides reach each element exactly once."""
+        if len(self.stride) != len(self.shape):
+            return False
+        if 0 in self.shape:
+            return True
+        covered = 1
+        for step, size in sorted(zip(self.stride, self.shape)):
+            if size > 1 and step != covered:
+                return False
+            covered *= size
+        return True
+
+    def _chunks_cover_it(self) -> bool:
+        end = 0
+        for _, start, stop in self.chunks:
+            if start != end or stop <= start:
+                return False
+            end = stop
+        return end == math.prod(self.shape)
+
+
+@dataclass
+class _Manifest:
+    """What a save writes. The checksum does not prove this: it only shows that the file is as someone wrote it."""
+
+    format: Literal["plain-zero"]
+    version: Annotated[int, Interval(ge=1, le=VERSION)]
+    ranks: Annotated[int, Ge(1)]
+    data: str
+    files: dict[str, _FileEntry]
+    tensors: dict[str, _TensorEntry]
+
+    def __post_init__(self) -> None:
+        if not DATA_FOLDER.fullmatch(self.data):
+            raise ValueError(f"data is {self.data!r:.60}, not a name of the form {DATA_FOLDER.pattern}")
+        for name in self.files:
+            if not (_FILE.fullmatch(name) and name.startswith(self.data)):
+                raise ValueError(f"files lists {name!r}, which is no .safetensors or .pt file in {self.data}")
+
+        pickles = {name.removeprefix(f"{self.data}/") for name in self.files if name.endswith(".pt")}
+        rank_files = {f"rank{rank}.pt" for rank in range(len(pickles) - 1)}
+        if pickles != {"shared.pt", *rank_files} or self.ranks != len(rank_files):
+            raise ValueError(f"ranks is {self.ranks}, so files must list shared.pt and one .pt file for each rank")
+
+        for key, tensor in self.tensors.items():
+            for name, _, _ in tensor.chunks:
+                if name not in self.files or not name.endswith(".safetensors"):
+                    raise ValueError(f"{key} has a chunk in {name!r}, which is no .safetensors file that files lists")
 
 
 def as_path(folder: str | os.PathLike) -> Path:
@@ -51,8 +147,10 @@ def refuse_deepspeed(path: str | os.PathLike) -> None:
     folder = path.parent if path.name == "latest" and path.is_file() else path
     if os.path.isdir(folder) and not is_checkpoint(folder):
         files = [*folder.glob("*_states.pt"), *folder.glob("*/*_states.pt")]
+    elif os.path.isfile(path):
+        files = [path]
     else:
-        files = [path] if os.path.isfile(path) else []
+        return
     if found := sorted(file for file in files if _DEEPSPEED_FILE.fullmatch(file.name)):
         raise ZeroError(
             f"{path} was written by DeepSpeed (see {found[0].name}), and plain-zero cannot read its weights or its "
@@ -65,7 +163,8 @@ def describe_file(path: Path) -> dict[str, int]:
     checksum, size = 0, 0
     with path.open("rb") as file:
         while block := file.read(2**22):
-            checksum, size = zlib.crc32(block, checksum), size + len(block)
+            checksum = zlib.crc32(block, checksum)
+            size += len(block)
     return {"bytes": size, "crc32": checksum}
 
 
@@ -74,7 +173,7 @@ def tensor_checksum(tensor: Tensor) -> int:
 
 
 def fingerprint(values: Tensor, offset: int) -> int:
-    """Of a tensor's elements from `offset` on.
+    """A hash of `values`, which are a flat tensor's elements from `offset` on.
 
     It adds up over pieces, so it is the same in any layout, and for any float dtype that holds the same values.
     """
@@ -83,6 +182,7 @@ def fingerprint(values: Tensor, offset: int) -> int:
         block = values[start : start + _BLOCK]
         bits = (block.float().view(torch.int32) if block.is_floating_point() else block).long()
         positions = torch.arange(len(block), device=block.device) + (offset + start)
+        # Each position gets its own odd, scrambled weight, so that swapping two values changes the sum.
         mixed = (positions + 1) * 0x2545F4914F6CDD1D
         total += (bits * ((mixed ^ (mixed >> 29)) | 1)).sum()
     return int(total)
@@ -120,8 +220,10 @@ def read_manifest(folder: Path) -> dict:
         intact = False
     if not intact:
         raise ZeroError(f"{path} is corrupted. Copy the checkpoint again, or use an earlier one.")
-    if flaw := _flaw(manifest):
-        raise corrupted(path, f"{flaw} is not valid")
+    try:
+        validate_json(json.dumps(manifest), _Manifest)
+    except ValueError as error:
+        raise corrupted(path, str(error)) from None
     return manifest
 
 
@@ -129,62 +231,14 @@ def corrupted(path: Path, how: str) -> ZeroError:
     return ZeroError(f"{path} is corrupted: {how}. Copy the checkpoint again, or use an earlier one.")
 
 
-def _flaw(manifest: dict) -> str | None:
-    """The first part that no save would have written. The checksum only shows that it is as someone wrote it."""
-    data, ranks, files, tensors = map(manifest.get, ("data", "ranks", "files", "tensors"))
-    if (manifest["format"], manifest["version"]) != ("plain-zero", VERSION):
-        return "its format or version"
-    if not (isinstance(data, str) and DATA_FOLDER.fullmatch(data)):
-        return "the name of its data folder"
-    if not isinstance(files, dict) or not isinstance(tensors, dict):
-        return "its list of files or of tensors"
-    for name, entry in files.items():
-        described = isinstance(entry, dict) and entry.keys() == {"bytes", "crc32"} and _counts([*entry.values()])
-        if not (described and _FILE.fullmatch(name) and name.startswith(data)):
-            return f"its entry for the file {name!r}"
-    objects = {name.removeprefix(f"{data}/") for name in files if name.endswith(".pt")}
-    counted = type(ranks) is int and 0 < ranks == len(objects) - 1
-    if not counted or objects != {"shared.pt", *(f"rank{rank}.pt" for rank in range(len(objects) - 1))}:
-        return "its number of ranks, or its list of their files,"
-    return next((f"its entry for {key}" for key, entry in tensors.items() if not _is_tensor(entry, files)), None)
-
-
-def _counts(values: Any) -> bool:
-    return isinstance(values, list) and all(type(value) is int and 0 <= value < 2**56 for value in values)
-
-
-def _is_tensor(entry: Any, files: dict) -> bool:
-    """Whether its strides and its chunks each cover its elements exactly once."""
-    if not isinstance(entry, dict) or not {"shape", "stride", "dtype", "sharded", "chunks"} <= entry.keys():
-        return False
-    shape, stride, chunks = entry["shape"], entry["stride"], entry["chunks"]
-    if not (_counts(shape) and _counts(stride) and len(shape) == len(stride) and isinstance(chunks, list)):
-        return False
-    if str(entry["dtype"]) not in DTYPES or not _counts([math.prod(filter(None, shape))]):
-        return False
-    numel, covered = math.prod(shape), 1
-    for step, size in sorted(zip(stride, shape)) if numel else ():
-        if size > 1 and step != covered:
-            return False
-        covered *= size
-    end = 0
-    for chunk in chunks:
-        if not (isinstance(chunk, list) and len(chunk) == 3 and _counts(chunk[1:]) and end == chunk[1] < chunk[2]):
-            return False
-        if not (str(chunk[0]) in files and chunk[0].endswith(".safetensors")):
-            return False
-        end = chunk[2]
-    return end == numel and len({name for name, _, _ in chunks}) == len(chunks)
-
-
 def check_file(folder: Path, name: str, expected: dict[str, int], contents: bool = True) -> None:
     path = folder / name
     if not path.is_file():
         problem = "is missing"
-    elif (size := path.stat().st_size) != expected["bytes"]:
-        problem = (
-            f"is {'truncated' if size < expected['bytes'] else 'corrupted'} ({size} bytes, not {expected['bytes']})"
-        )
+    elif (size := path.stat().st_size) < expected["bytes"]:
+        problem = f"is truncated ({size} bytes, not {expected['bytes']})"
+    elif size > expected["bytes"]:
+        problem = f"is corrupted ({size} bytes, not {expected['bytes']})"
     elif contents and describe_file(path) != expected:
         problem = "is corrupted (its checksum is wrong)"
     else:
