@@ -1,7 +1,8 @@
 """The strategy for Fabric."""
 
 import contextlib
-import traceback
+import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,10 +23,10 @@ class _SyncControl:
 class FabricMixin(CommonMixin):
     """ZeRO for Fabric. Takes any field of `ZeroConfig`; docs/lightning.md describes the other arguments."""
 
-    def module_to_device(self, module: nn.Module) -> None:
-        """`fabric.setup` leaves that to sharding, which moves it bucket by bucket; `fabric.to_device` does not."""
-        if not any(frame.f_code.co_name == "_move_model_to_device" for frame, _ in traceback.walk_stack(None)):
-            super().module_to_device(module)
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "_package" in vars(cls):  # This holds once for each of Lightning's two packages, and not for a user's class.
+            _leave_moving_to_sharding(importlib.import_module(cls._package).Fabric)
 
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -53,7 +54,7 @@ class FabricMixin(CommonMixin):
         return module, optimizers, scheduler
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        hosts.add_optimizer(optimizer)  # if its model comes later, its first step converts it
+        hosts.add_optimizer(optimizer)  # If its model is set up later, the first step converts it.
         return optimizer
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
@@ -65,7 +66,8 @@ class FabricMixin(CommonMixin):
     ) -> None:
         if not self._sharded_checkpoints:
             return super().save_checkpoint(path, state, storage_options, filter)
-        snapshot, tree = self._snapshot_for(), {}
+        snapshot = self._snapshot_for()
+        tree = {}
         for key, value in state.items():
             if isinstance(value, nn.Module):
                 value = snapshot.model(value, key, self._adapter_only)
@@ -88,10 +90,14 @@ class FabricMixin(CommonMixin):
             return super().load_checkpoint(path, state, strict, weights_only=weights_only)
         if isinstance(state, nn.Module | Optimizer):
             raise checkpoint.mismatch("is a sharded checkpoint. Use fabric.load(path, {name: object}), not load_raw().")
-        saved, state = checkpoint.state, {} if state is None else state
-        if missing := [key for key in state if key not in saved and strict]:
+        saved = checkpoint.state
+        if state is None:
+            state = {}
+        missing = [key for key in state if key not in saved]
+        if missing and strict:
             raise checkpoint.mismatch(f"has no {missing[0]!r}, only {', '.join(saved)}. Pass strict=False to skip it.")
         wanted = {key: value for key, value in state.items() if key in saved}
+        # Check everything before loading anything, so that a mismatch leaves all the objects as they were.
         for key, value in wanted.items():
             if isinstance(value, nn.Module):
                 checkpoint.check_model(value, saved[key], key, strict)
@@ -109,6 +115,22 @@ class FabricMixin(CommonMixin):
         if checkpoint.own is not None and any(isinstance(value, Optimizer) for value in wanted.values()):
             hosts.set_random_state(checkpoint.own, self.root_device)
         return saved
+
+
+def _leave_moving_to_sharding(fabric_class: Any) -> None:
+    """Keeps `fabric.setup` from moving the whole model to a GPU that it may not fit on. Sharding moves it in buckets.
+
+    The strategy's `module_to_device` cannot do this, because `fabric.to_device(module)` calls it too, and must move.
+    """
+    stock = fabric_class._move_model_to_device
+
+    @functools.wraps(stock)
+    def move(fabric: Any, model: nn.Module, optimizers: list[Optimizer]) -> nn.Module:
+        if isinstance(fabric.strategy, FabricMixin):
+            return model
+        return stock(fabric, model, optimizers)
+
+    fabric_class._move_model_to_device = move
 
 
 def _modules_for(optimizer: Optimizer, state: dict[str, Any]) -> list[nn.Module]:

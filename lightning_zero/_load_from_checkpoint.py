@@ -4,12 +4,12 @@ That classmethod never asks a strategy or a plugin, so this wraps the two functi
 it calls: the one that reads the file, and the one that builds the object. Files pass through both untouched.
 """
 
+import contextlib
 import functools
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 from zero_core import hosts
 
@@ -30,7 +30,9 @@ def _reading_folders(stock: Callable) -> Callable:
             hosts.Checkpoint.refuse_deepspeed(path)
             if os.path.isdir(os.path.expanduser(path)):
                 checkpoint, base = hosts.Checkpoint.read_alone(path, map_location, trusted=weights_only is False)
-                return checkpoint | {_BASE: (path, base)} if base else checkpoint
+                if base:
+                    checkpoint = checkpoint | {_BASE: (path, base)}
+                return checkpoint
         return stock(path, map_location=map_location, weights_only=weights_only)
 
     return load
@@ -50,7 +52,21 @@ def _keeping_the_base(stock: Callable) -> Callable:
                 state = hosts.Checkpoint.with_base(path, module, state, base)
             return load_state_dict(module, state, *args, **kwargs)
 
-        with mock.patch.object(cls, "load_state_dict", load_with_base):
+        with _overriding(cls, "load_state_dict", load_with_base):
             return stock(cls, checkpoint, *args, **kwargs)
 
     return build
+
+
+@contextlib.contextmanager
+def _overriding(cls: type, name: str, method: Callable) -> Iterator[None]:
+    """Changes the class itself for a while. A subclass would not do: the user must get an object of their own class."""
+    own = vars(cls).get(name)
+    setattr(cls, name, method)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(cls, name)
+        else:
+            setattr(cls, name, own)
