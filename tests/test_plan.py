@@ -78,7 +78,7 @@ def test_each_row_is_what_a_run_holds(lora, tmp_path):
         for _ in range(2):
             model(x, labels=x).loss.backward()
         optimizer.step()
-        assert engine.memory().total == pytest.approx(row.state + row.host, rel=0.03), row
-        if not row.host or DEVICE == "cuda":  # on the CPU the tensors that Python reaches include the copy buffers
+        assert engine.memory().total == pytest.approx(row.state + row.cpu, rel=0.03), row
+        if not row.cpu or DEVICE == "cuda":  # on the CPU the tensors that Python reaches include the copy buffers
             assert live_bytes() - base == pytest.approx(row.state, rel=0.05, abs=2**14), row
         del model, optimizer, engine

@@ -21,6 +21,19 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    # The Trainer of transformers keeps the sharded checkpoint in a subfolder of its checkpoint-N.
+    if "checkpoint" in options and is_checkpoint(options.checkpoint / "zero"):
+        options.checkpoint /= "zero"
+    try:
+        options.run(options)
+    except (ZeroError, OSError, SafetensorError) as error:
+        print(f"plain-zero: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("plain-zero", description="The tools of plain-zero. None needs a GPU.")
     commands = parser.add_subparsers(required=True)
     opens = argparse.ArgumentParser(add_help=False)
@@ -51,41 +64,42 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.set_defaults(run=_make_plan)
 
     command = commands.add_parser("doctor", help="print versions, devices and which kernels are active")
-    command.set_defaults(run=lambda _: print("\n".join(f"{name:<18} {value}" for name, value in _doctor.report())))
-
-    options = parser.parse_args(arguments)
-    if "checkpoint" in options and is_checkpoint(
-        options.checkpoint / "zero"
-    ):  # a checkpoint-N of the Trainer of transformers
-        options.checkpoint /= "zero"
-    try:
-        options.run(options)
-    except (ZeroError, OSError, SafetensorError) as error:
-        print(f"plain-zero: {error}", file=sys.stderr)
-        return 1
-    return 0
+    command.set_defaults(run=_print_doctor)
+    return parser
 
 
 def _positive(kind: type) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
+        value = kind(text)
+        if not 0 < value < math.inf:
             raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
         return value
 
     return number
 
 
+def _print_doctor(options: argparse.Namespace) -> None:
+    for name, value in _doctor.report():
+        print(f"{name:<18} {value}")
+
+
 def _make_plan(options: argparse.Namespace) -> None:
     if options.gpus % options.machines:
         raise ZeroError(f"{options.gpus} GPUs do not divide evenly over {options.machines} machines.")
-    memories = options.gpu_memory, options.host_memory, options.activations or options.gpu_memory / 5
-    gpu, host, activations = (gib and gib * _plan.GIB for gib in memories)
-    job = _plan.Job(options.gpus, options.gpus // options.machines, gpu, host, activations, options.accumulate)
+    job = _plan.Job(
+        gpus=options.gpus,
+        gpus_per_machine=options.gpus // options.machines,
+        gpu_memory=options.gpu_memory * _plan.GIB,
+        cpu_memory=None if options.host_memory is None else options.host_memory * _plan.GIB,
+        activations=(options.activations or options.gpu_memory / 5) * _plan.GIB,
+        accumulates=options.accumulate,
+    )
     print(_plan.report(options.name, _DTYPES[options.dtype], options.lora, job))
 
 
 def _export(options: argparse.Namespace) -> None:
-    dtype, file_bytes = _DTYPES.get(options.dtype), options.file_mb * 2**20
+    dtype = _DTYPES.get(options.dtype)
+    file_bytes = options.file_mb * 2**20
     remarks = export(options.checkpoint, options.out.absolute(), options.model, dtype, file_bytes, options.trust)
     print(f"Wrote {options.out}", *remarks, sep="\n")
 
@@ -93,29 +107,37 @@ def _export(options: argparse.Namespace) -> None:
 def _inspect(options: argparse.Namespace) -> None:
     files = Files(options.checkpoint)
     files.verify(contents=not options.quick)
-    manifest, shared = files.manifest, files.tree(all_lazy=True, trusted=options.trust)
+    manifest = files.manifest
+    shared = files.tree(all_lazy=True, trusted=options.trust)
     size = sum(file["bytes"] for file in manifest["files"].values())
     print(f"format version {manifest['version']}, saved by {manifest['ranks']} ranks")
     print(f"{len(manifest['files'])} files, {size / 2**20:,.1f} MiB, {'sizes' if options.quick else 'checksums'} right")
     for path, state in models_in(shared).items():
-        counts: Counter[str] = Counter()
-        for tensor in {value for value in state.values() if isinstance(value, Tensor)}:
-            counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
-        print(f"model {path}: {', '.join(f'{n:,} {dtype}' for dtype, n in counts.most_common()) or 'no'} values")
-        notes = shared["models"][path]
-        if notes["adapter_only"]:
-            print(f"  adapters only: leaves out {len(notes['base'])} frozen tensors")
-        for library in notes["libraries"]:
-            what = (
-                f"PEFT adapters {', '.join(library['adapters'])}" if "adapters" in library else "a transformers model"
-            )
-            print(f"  {what}{f' under {prefix}' if (prefix := library['prefix'].rstrip('.')) else ''}")
+        _print_model(path, state, shared["models"][path])
     for path, saved in optimizers_in(shared["state"]):
-        steps = [
-            float(state["step"]) for state in saved["state"].values() if isinstance(state, dict) and "step" in state
-        ]
-        total = sum(len(group["params"]) for group in saved["param_groups"])
-        progress = f", at step {max(steps):g}" if steps else ""
-        print(f"optimizer {path}: {saved['class']}, state for {len(saved['state'])} of {total} tensors{progress}")
+        _print_optimizer(path, saved)
     if isinstance(shared["state"], dict):
         print(f"entries: {', '.join(map(str, shared['state']))}")
+
+
+def _print_model(path: str, state: dict, notes: dict) -> None:
+    tensors = {value for value in state.values() if isinstance(value, Tensor)}  # A set counts tied weights once.
+    counts: Counter[str] = Counter()
+    for tensor in tensors:
+        counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
+    by_dtype = ", ".join(f"{count:,} {dtype}" for dtype, count in counts.most_common())
+    print(f"model {path}: {by_dtype or 'no'} values")
+    if notes["adapter_only"]:
+        print(f"  adapters only: leaves out {len(notes['base'])} frozen tensors")
+    for library in notes["libraries"]:
+        what = f"PEFT adapters {', '.join(library['adapters'])}" if "adapters" in library else "a transformers model"
+        if prefix := library["prefix"].rstrip("."):
+            what += f" under {prefix}"
+        print(f"  {what}")
+
+
+def _print_optimizer(path: str, saved: dict) -> None:
+    steps = [float(state["step"]) for state in saved["state"].values() if isinstance(state, dict) and "step" in state]
+    total = sum(len(group["params"]) for group in saved["param_groups"])
+    progress = f", at step {max(steps):g}" if steps else ""
+    print(f"optimizer {path}: {saved['class']}, state for {len(saved['state'])} of {total} tensors{progress}")

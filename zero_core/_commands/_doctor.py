@@ -27,7 +27,8 @@ def report() -> Iterator[tuple[str, str]]:
     memory = "unknown" if free is None else f"{free / 2**30:.1f} GiB"
     yield "cpu", f"{_host.threads()} threads, {memory} free; Adam by {zero_kernels.describe(torch.device('cpu'))}"
     for index in range(torch.cuda.device_count()):
-        gpu, kernel = torch.cuda.get_device_properties(index), zero_kernels.describe(torch.device("cuda", index))
+        gpu = torch.cuda.get_device_properties(index)
+        kernel = zero_kernels.describe(torch.device("cuda", index))
         yield (
             f"cuda:{index}",
             f"{gpu.name}, {gpu.total_memory / 2**30:.1f} GiB, CUDA {torch.version.cuda}; Adam by {kernel}",

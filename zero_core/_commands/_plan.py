@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,19 +16,23 @@ GIB = 2**30
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """The hardware to plan for. Memory is in bytes."""
+
     gpus: int
     gpus_per_machine: int
-    gpu_memory: float  # bytes, as are the next two
-    host_memory: float | None
+    gpu_memory: float
+    cpu_memory: float | None  # of one machine; None leaves it unchecked
     activations: float
     accumulates: bool
 
 
 class Row(NamedTuple):
+    """The bytes that one setting needs: `state` and `working` on each GPU, and `cpu` on each machine."""
+
     settings: dict
     state: int
     working: int
-    host: int
+    cpu: int
     fits: bool
 
 
@@ -43,37 +47,49 @@ def meta_model(name: str, dtype: torch.dtype, lora: int | None) -> nn.Module:
         known = [getattr(transformers, n) for n in config.architectures or () if hasattr(transformers, n)]
         with torch.device("meta"):
             model = known[0](config) if known else transformers.AutoModelForCausalLM.from_config(config)
-    except Exception as error:  # transformers raises many kinds
+    except Exception as error:  # transformers has no common class for its errors.
         raise ZeroError(
             f"cannot build {name!r}: {(str(error) or repr(error)).splitlines()[0]} Give a model's name on the Hugging "
             "Face hub, its folder or its config.json. Its architecture must be one that transformers itself has."
         ) from error
     model.to(dtype).requires_grad_(not lora)
-    head = model.get_output_embeddings()
-    for module in list(model.modules()) if lora else ():
-        if (isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D") and module is not head:
-            for index, width in enumerate(module.weight.shape):
-                module.register_parameter(f"lora{index}", nn.Parameter(torch.empty(lora or 0, width, device="meta")))
+    if lora:
+        _add_adapters(model, lora)
     return model
 
 
+def _add_adapters(model: Any, rank: int) -> None:
+    head = model.get_output_embeddings()
+    for module in model.modules():
+        is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"  # GPT-2 uses the latter.
+        if is_linear and module is not head:
+            for index, width in enumerate(module.weight.shape):
+                module.register_parameter(f"lora{index}", nn.Parameter(torch.empty(rank, width, device="meta")))
+
+
 def rows(model: nn.Module, dtype: torch.dtype, job: Job) -> Iterator[Row]:
-    """The fastest first."""
+    """The settings worth considering, the fastest first."""
 
     def row(**settings: object) -> Row:
         config = ZeroConfig(param_dtype=dtype).replace(**settings)
         sizes = model_state(model, config, job.gpus, accumulates=job.accumulates)
-        state, host = (sum(n for (place, _), n in sizes.items() if place == wanted) for wanted in ("device", "host"))
-        working, host = working_memory(model, config, job.gpus), host * job.gpus_per_machine
-        fits = state + working + job.activations <= job.gpu_memory and host <= (job.host_memory or host)
-        return Row(settings, state, working, host, fits)
+        state = sum(size for (place, _), size in sizes.items() if place == "device")
+        cpu = sum(size for (place, _), size in sizes.items() if place == "host") * job.gpus_per_machine
+        working = working_memory(model, config, job.gpus)
+        fits_gpu = state + working + job.activations <= job.gpu_memory
+        fits_cpu = job.cpu_memory is None or cpu <= job.cpu_memory
+        return Row(settings, state, working, cpu, fits_gpu and fits_cpu)
 
-    resident = [row(stage=stage) for stage in (2, 1, 3)]
-    yield from resident
-    for stage in (2, 3) if not any(each.fits for each in resident) else ():
-        partial = (row(stage=stage, offload_optimizer=True, offload_fraction=n / 20) for n in range(1, 20))
-        if least := next((each for each in partial if each.fits), None):
-            yield least
+    without_offload = [row(stage=stage) for stage in (2, 1, 3)]
+    yield from without_offload
+    if not any(each.fits for each in without_offload):
+        # Offloading costs time, so offer the least share that fits, in steps of a twentieth.
+        for stage in (2, 3):
+            for twentieths in range(1, 20):
+                partial = row(stage=stage, offload_optimizer=True, offload_fraction=twentieths / 20)
+                if partial.fits:
+                    yield partial
+                    break
     for stage in (2, 3):
         yield row(stage=stage, offload_optimizer=True)
     if not all(param.requires_grad for param in model.parameters()):
@@ -83,29 +99,35 @@ def rows(model: nn.Module, dtype: torch.dtype, job: Job) -> Iterator[Row]:
 
 def report(name: str, dtype: torch.dtype, lora: int | None, job: Job) -> str:
     model = meta_model(name, dtype, lora)
-    sizes = [sum(p.numel() for p in model.parameters() if every or p.requires_grad) for every in (True, False)]
+    total = sum(param.numel() for param in model.parameters())
+    trainable = sum(param.numel() for param in model.parameters() if param.requires_grad)
+    gpus = "1 GPU" if job.gpus == 1 else f"{job.gpus} GPUs"
     table = {", ".join(f"{key}={value}" for key, value in row.settings.items()): row for row in rows(model, dtype, job)}
     width = max(map(len, table))
     lines = [
-        f"{name}: {sizes[0]:,} parameters, {sizes[1]:,} trainable, in {str(dtype).removeprefix('torch.')} with AdamW, "
-        f"on {job.gpus} GPU{'s' * (job.gpus > 1)} of {job.gpu_memory / GIB:g} GiB",
+        f"{name}: {total:,} parameters, {trainable:,} trainable, in {str(dtype).removeprefix('torch.')} with AdamW, "
+        f"on {gpus} of {job.gpu_memory / GIB:g} GiB",
         "",
         f"{'GiB':<{width}}  GPU state  GPU buffers  host, a machine  fits",
     ]
     for label, row in table.items():
-        figures = f"{row.state / GIB:>9,.2f}  {row.working / GIB:>11,.2f}  {row.host / GIB:>15,.2f}"
+        figures = f"{row.state / GIB:>9,.2f}  {row.working / GIB:>11,.2f}  {row.cpu / GIB:>15,.2f}"
         lines.append(f"{label:<{width}}  {figures}  {'yes' if row.fits else 'no'}")
-    best = next((label for label, row in table.items() if row.fits), None)
     lines += [
         "",
         "State is weights, masters, gradients and moments after backward. Buffers roughly bound what is in flight.",
         f"Left out: activations and CUDA's own memory, for which {job.activations / GIB:g} GiB a GPU are set aside "
         "(--activations), quantisation,",
-        "and the host memory that loading the model and the data take."
-        + " Host memory was not checked (--host-memory)." * (job.host_memory is None),
-        "",
-        f"Recommended, as the fastest that fits: {best}"
-        if best
-        else f"Nothing fits. Use more GPUs{'' if lora else ', or LoRA (--lora 16)'}, or set less aside.",
+        "and the host memory that loading the model and the data take.",
     ]
-    return "\n".join(lines)
+    if job.cpu_memory is None:
+        lines[-1] += " Host memory was not checked (--host-memory)."
+
+    fitting = [label for label, row in table.items() if row.fits]
+    if fitting:
+        verdict = f"Recommended, as the fastest that fits: {fitting[0]}"
+    elif lora:
+        verdict = "Nothing fits. Use more GPUs, or set less aside."
+    else:
+        verdict = "Nothing fits. Use more GPUs, or LoRA (--lora 16), or set less aside."
+    return "\n".join([*lines, "", verdict])
