@@ -9,7 +9,9 @@ os.environ.setdefault("USE_HUB_KERNELS", "0")
 if os.environ.get("ZERO_TEST_DEVICE", "cpu") == "cpu":
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 
-import ranks
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import ranks  # noqa: E402
 
 
 def pytest_configure(config):

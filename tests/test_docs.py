@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import zero_core
-from harness import Tower, adamw
-from ranks import DEVICE
-from test_accelerate import reset
-from test_lightning import Module, data
+from tests.support.accelerate_runs import reset
+from tests.support.harness import Tower, adamw
+from tests.support.lightning_runs import Module, data
+from tests.support.ranks import DEVICE
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,0 +1,83 @@
+"""The `plain-zero` command."""
+
+import contextlib
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+
+import zero_core
+from tests.support.checkpoint_cases import FIXTURE
+from tests.support.harness import Run, Tower, adamw, assert_same, settings_for
+from tests.support.llamas import llama, lm_loss
+from tests.support.ranks import DEVICE
+from zero_core._commands._cli import main
+
+
+def exported(model, tmp_path, *flags, **options):
+    optimizer = adamw([param for param in model.parameters() if param.requires_grad])
+    engine = zero_core.shard(model.to(DEVICE), optimizer, **settings_for(3, param_dtype=torch.bfloat16))
+    lm_loss(Run(), model).backward()
+    optimizer.step()
+    engine.save(tmp_path / "saved", **options)
+    if dist.get_rank() == 0:
+        assert main(["export", str(tmp_path / "saved"), str(tmp_path / "out"), *flags]) == 0
+    engine.barrier()
+    return engine.full_state_dict()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("flags", [(), ("--file-mb", "0.005", "--dtype", "bfloat16")])
+def test_from_pretrained_loads_it(flags, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    state = exported(llama(), tmp_path, *flags)
+    loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    assert_same(loaded.state_dict(), {k: v.bfloat16() if flags else v for k, v in state.items()}, 0)
+    assert (len(list((tmp_path / "out").glob("*.safetensors"))) > 2) == bool(flags)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["norm"], "bias": "lora_only"}])
+def test_peft_loads_it(options, tmp_path):
+    base = llama(attention_bias=True)
+    model = get_peft_model(copy.deepcopy(base), LoraConfig(init_lora_weights=False, **options))
+    state = exported(model, tmp_path, adapter_only=True)
+    assert_same(PeftModel.from_pretrained(base, tmp_path / "out").state_dict(), state, 0)
+
+
+@pytest.mark.ranks(1)
+def test_trained_weights_that_an_adapter_leaves_out_are_named(tmp_path):
+    model = get_peft_model(llama(), LoraConfig())
+    model.model.model.norm.requires_grad_(True)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exported(model, tmp_path)
+    assert "not in it: base_model.model.model.norm.weight. --model models/0/. exports all" in printed.getvalue()
+
+
+def test_any_model_and_a_choice_among_several(tmp_path, capsys):
+    first, second = zero_core.shard(Tower(1)), zero_core.shard(Tower(2))
+    first.save(tmp_path / "saved", second)
+    command = ["export", str(tmp_path / "saved"), str(tmp_path / "out")]
+    assert main(command) == 1
+    assert "--model. This checkpoint has: models/0, models/1" in capsys.readouterr().err
+    assert main([*command, "--model", "models/1"]) == 0
+    assert_same(load_file(tmp_path / "out" / "model.safetensors"), second.full_state_dict(), 0)
+    assert main([*command, "--model", "models/0"]) == 1
+    assert main([*command[:2], str(tmp_path / "a.ckpt")]) == 1
+    assert "exists already" in (errors := capsys.readouterr().err) and "Lightning's Trainer" in errors
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "saved"]
+
+
+def test_inspect(capsys, tmp_path):
+    assert main(["inspect", str(FIXTURE)]) == 0
+    text = capsys.readouterr().out
+    assert "format version 1, saved by 2 ranks" in text and "model models/0: 72 float32, 1 int64 values" in text
+    assert "optimizer optimizers/0: AdamW, state for 3 of 4 tensors, at step 2" in text
+    assert main(["inspect", str(tmp_path)]) == 1
+    assert "has no checkpoint.json" in capsys.readouterr().err

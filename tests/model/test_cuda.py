@@ -1,0 +1,87 @@
+"""What only a GPU can show. Run the whole suite there with ZERO_TEST_DEVICE=cuda."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import zero_core
+from tests.support.harness import Tower, adamw, compare
+from tests.support.ranks import DEVICE
+
+pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs ZERO_TEST_DEVICE=cuda and a GPU")
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_bf16_step_never_waits_for_the_device(stage):
+    model, x = Tower(4, 512).cuda(), torch.ones(8, 512, device="cuda")
+    optimizer = adamw(model.parameters())
+    zero_core.shard(model, optimizer, stage=stage, param_dtype=torch.bfloat16, bucket_mb=1)
+    try:
+        for step in range(6):
+            torch.cuda.set_sync_debug_mode("error" if step else "default")
+            for _ in range(2):
+                model(x).square().mean().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert optimizer.state[model.head.weight]["step"] == 6
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("side_stream", [False, True])
+def test_results_hold_while_the_host_runs_far_ahead(stage, side_stream):
+    """Large buckets on a slow link, and a device that lags, so that a missing wait between streams would show."""
+
+    def through(block, x):
+        torch.cuda._sleep(2_000_000)
+        return checkpoint(block, x, use_reentrant=False)
+
+    def program(run):
+        model, optimizer = run.start(Tower(6, 701))
+        batches = [run.batch(64, 701) for _ in range(8)]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream() if side_stream else torch.cuda.current_stream()):
+            for step, x in enumerate(batches):
+                route = [5, run.rank, 3] if step == 6 else None
+                run.backward(model(x, route=route, through=through).square().mean())
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.cuda.synchronize()
+        run.record()
+
+    compare(program, stage, bucket_mb=4)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_model_on_the_cpu_goes_to_the_gpu_bucket_by_bucket(stage):
+    model = Tower(24, 512)
+    optimizer, size = adamw(model.parameters()), sum(param.nbytes for param in model.parameters())
+    base = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    engine = zero_core.shard(model, optimizer, stage=stage, bucket_mb=6)
+    assert torch.cuda.max_memory_allocated() - base < size * (0.65 if stage == 3 else 1.15)
+    model(torch.ones(512, device="cuda")).sum().backward()
+    optimizer.step()
+    engine.detach("cpu")
+    assert model.head.weight.is_cpu and optimizer.state[model.head.weight]["exp_avg"].is_cpu
+
+
+@pytest.mark.ranks(1)
+def test_state_that_comes_in_early_does_not_raise_the_peak():
+    model, x = Tower(12, 1024).cuda(), torch.ones(8192, 1024, device="cuda")
+    optimizer, peaks, early = adamw(model.parameters()), [], []
+    engine = zero_core.shard(model, optimizer, offload_optimizer=True, bucket_mb=8)
+    for _ in range(4):
+        torch.cuda.reset_peak_memory_stats()
+        model(x).square().mean().backward()
+        peaks.append(torch.cuda.max_memory_allocated())
+        early.append(engine._owner.runtime.offload(x.device).stock._held)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert early[0] == 0 and early[-1] > 2**24 and peaks[-1] <= peaks[0] + 2**20

@@ -1,0 +1,30 @@
+"""Every program in loops.py gives the unsharded result."""
+
+import inspect
+
+import pytest
+
+from tests.support import loops
+from tests.support.harness import compare
+from tests.support.loops import NAMES
+from tests.support.ranks import DEVICE
+
+
+@pytest.mark.ranks(3 if DEVICE == "cpu" else 2, 1)  # two ranks have their turn below, and in test_offload.py
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("name", NAMES)
+def test_loop(name, stage):
+    compare(getattr(loops, name), stage)
+
+
+@pytest.mark.ranks(2, 3, 1)
+@pytest.mark.parametrize("name", [name for name in NAMES if "no_sync" in inspect.getsource(getattr(loops, name))])
+def test_loop_at_stage_1(name):
+    """Outside no_sync, stage 1 runs the very code of stage 2."""
+    compare(getattr(loops, name), 1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", NAMES)
+def test_loop_with_large_buckets_and_resident_tensors(name):
+    compare(getattr(loops, name), 3, bucket_mb=64, resident_fraction=0.2, hold_in_no_sync=True)

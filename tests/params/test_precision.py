@@ -1,0 +1,112 @@
+"""16-bit weights with fp32 masters, against a model that keeps its masters by hand."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import zero_core
+from tests.support.harness import WIDTH, Run, Tower, assert_same, compare, settings_for
+from tests.support.precision_cases import (
+    check_casting_loses_nothing,
+    check_fp32_adapters_on_a_narrow_base,
+    check_masters_follow_an_fp32_optimizer,
+    check_stock_scaler_with_fp16_weights,
+    check_sums_are_fp32,
+    four_bit_tower,
+)
+from tests.support.ranks import DEVICE
+
+STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
+
+
+@pytest.mark.ranks(1, 2, 3)
+@STAGES
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["adamw", "sgd"])
+def test_masters_follow_an_fp32_optimizer(stage, dtype, kind):
+    check_masters_follow_an_fp32_optimizer(stage, dtype, kind)
+
+
+@pytest.mark.ranks(1, 2)
+@STAGES
+def test_sums_are_fp32(stage):
+    check_sums_are_fp32(stage)
+
+
+@pytest.mark.ranks(2)
+@STAGES
+def test_stock_scaler_with_fp16_weights(stage):
+    check_stock_scaler_with_fp16_weights(stage)
+
+
+@pytest.mark.ranks(3)
+@STAGES
+def test_casting_loses_nothing(stage):
+    check_casting_loses_nothing(stage)
+
+
+@pytest.mark.ranks(2)
+@STAGES
+def test_without_masters_it_is_plain_bf16(stage):
+    def program(run):
+        model, optimizer = run.start(Tower().bfloat16(), lambda params: torch.optim.SGD(params, 0.1, 0.9))
+        run.train(model, optimizer, loss=lambda _: model(run.batch().bfloat16()).square().mean())
+
+    compare(program, stage, tolerance=0, master_weights=False)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_reduce_dtype(dtype):
+    model = nn.Linear(40, 1, bias=False).to(DEVICE)
+    zero_core.shard(model, param_dtype=torch.bfloat16, reduce_dtype=dtype)
+    model(torch.full((40,), [1024.0, 1.0][dist.get_rank()], device=DEVICE)).backward()
+    assert model.weight.grad.float()[0, 0] == (512.5 if dtype == torch.float32 else 512)
+
+
+@pytest.mark.ranks(2)
+@STAGES
+def test_a_new_layer_and_a_cast_back_keep_full_precision(stage):
+    model, run = Tower().to(DEVICE), Run()
+    engine = zero_core.shard(model, **settings_for(stage, param_dtype=torch.bfloat16))
+    expected = engine.full_state_dict()
+    model.head = nn.Linear(WIDTH, 3).to(DEVICE)
+    expected |= copy.deepcopy(model.head.state_dict(prefix="head."))
+    for dtype in (torch.bfloat16, torch.float32):
+        (out := model(run.batch())).sum().backward()
+        assert out.dtype == model.head.weight.dtype == dtype
+        assert_same(engine.full_state_dict(), expected, 0)
+        model.float()
+
+
+@pytest.mark.ranks(2)
+@STAGES
+def test_sharding_again_forgets_what_was_trainable(stage):
+    model = Tower().to(DEVICE).bfloat16()
+    first = zero_core.shard(model, **settings_for(stage))
+    assert first.memory()["masters"]
+    second = zero_core.shard(model.requires_grad_(False), **settings_for(stage))
+    assert not first.attached and not second.memory()["masters"]
+
+
+@pytest.mark.ranks(2, 3)
+@STAGES
+@pytest.mark.parametrize("base", ["bf16", "4-bit"])
+def test_fp32_adapters_on_a_narrow_base(stage, base):
+    check_fp32_adapters_on_a_narrow_base(stage, base)
+
+
+@pytest.mark.ranks(2)
+@STAGES
+def test_quantised_weights_are_rank_0s_and_never_cast(stage):
+    first = four_bit_tower(storage=torch.bfloat16)
+    torch.manual_seed(dist.get_rank())
+    model = four_bit_tower(storage=torch.bfloat16)
+    engine = zero_core.shard(model, **settings_for(stage, param_dtype=torch.float16))
+    assert model.blocks[0].up.weight.dtype == torch.bfloat16
+    engine.detach()
+    x = torch.ones(2, 64, device=DEVICE)
+    assert_same(model(x), first(x), 0)

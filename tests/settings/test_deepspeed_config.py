@@ -1,0 +1,282 @@
+"""DeepSpeed's JSON and Accelerate's YAML, as people write them."""
+
+import argparse
+import json
+import logging
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import zero_core
+from accelerate_zero._launch import _normalised
+from accelerate_zero._plugin import launch_settings
+from accelerate_zero._yaml import read_yaml
+from tests.support.harness import Tower
+from zero_core import ZeroConfig, ZeroError, hosts
+from zero_core._settings import _deepspeed
+
+TEXT = """{
+  "bf16": {"enabled": true},
+  "fp16": {"enabled": "auto", "loss_scale": 0},
+  "gradient_clipping": 0.5,
+  "gradient_accumulation_steps": 4,
+  "zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}, "reduce_bucket_size": 2e8}
+}
+"""
+MEANING = ZeroConfig(
+    stage=3, param_dtype=torch.bfloat16, offload_params=True, gradient_clipping=0.5, gradient_accumulation_steps=4
+)
+SPELLINGS = {
+    "as is": TEXT.encode(),
+    "byte-order mark and CRLF": TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+    "UTF-16": TEXT.encode("utf-16"),
+    "single quotes": TEXT.replace('"', "'").encode(),
+    "no-break spaces": TEXT.replace(" ", "\xa0").encode(),
+    "no-break spaces in cp1252": TEXT.replace(" ", "\xa0").encode("cp1252"),
+    "a comment in Shift JIS": ("// 設定、表\n" + TEXT).encode("shift_jis"),
+    "a comment left open": (TEXT + "/* the end").encode(),
+    "upper case": TEXT.upper().replace("TRUE", '"True"').encode(),
+    "quoted numbers": re.sub(r": ([\d.e]+)", r': " \1"', TEXT).encode(),
+    "whole floats": TEXT.replace("3", "3.0").replace("4", "4e0").encode(),
+    "comments and commas": TEXT.replace("{\n", '{ // a "note", é\n # more\n /* and, }\nmore */')
+    .replace("8}", "8,},")
+    .encode("cp1252"),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings_mean_the_same(spelling, tmp_path):
+    (path := tmp_path / "ds.json").write_bytes(SPELLINGS[spelling])
+    config = ZeroConfig.from_deepspeed(path)
+    assert config.replace(sections=MEANING.sections) == MEANING
+    assert (config.sections.precision, config.source) == ("bf16", str(path))
+
+
+@pytest.mark.parametrize(
+    ("given", "fields"),
+    [
+        ({}, {"stage": 1, "param_dtype": None}),
+        ({"zero_optimization": {"stage": 0}}, {"stage": 1}),
+        (
+            {"zero_optimization": {"stage": "auto"}, "gradient_clipping": "auto"},
+            {"stage": 2, "gradient_clipping": None},
+        ),
+        ({"zero_optimization": {"stage": 2, "cpu_offload": "true"}}, {"offload_optimizer": True}),
+        ({"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}}, {"offload_params": False}),
+        ({"zero_optimization": {"offload_optimizer": {"device": "none"}}}, {"offload_optimizer": False}),
+        (
+            {"fp16": {"enabled": 1}, "communication_data_type": "fp32"},
+            {"param_dtype": torch.half, "reduce_dtype": torch.float},
+        ),
+        ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, {"param_dtype": torch.float32}),
+        ({"amp": {"enabled": False}, "gradient_clipping": 0, "_comment": "mine"}, {"gradient_clipping": None}),
+    ],
+)
+def test_readings(given, fields):
+    config = ZeroConfig.from_deepspeed(given)
+    assert {name: getattr(config, name) for name in fields} == fields
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"zero_optimisation": {}}', "unknown key 'zero_optimisation'. Did you mean 'zero_optimization'"),
+        ('{"stage": 2}', "Did you mean 'zero_optimization.stage'"),
+        ('{"zero_optimization": {"stage": 4}}', "stage must be a whole number from 0 to 3, not 4"),
+        ('{"zero_optimization": {"stage": true}}', "stage must be a whole number"),
+        ('{"zero_optimization": 2}', "zero_optimization must be an object"),
+        ('{"gradient_clipping": "1,5"}', "gradient_clipping must be a number of at least 0, not '1,5'"),
+        ('{"gradient_clipping": NaN}', "gradient_clipping must be a number"),
+        ('{"bf16": {"enabled": "ture"}}', "bf16.enabled must be true, false or"),
+        ('{"bf16": {"enabled": true}, "fp16": {"enabled": true}}', "both true"),
+        ('{"zero_optimization": {"offload_param": {"device": "nvme"}}}', "cannot offload to NVMe"),
+        ('{"zero_optimization": {"zero_quantized_weights": true}}', "zero_quantized_weights is not supported"),
+        ('{"tensor_parallel": {"autotp_size": 2}}', "data-parallel only"),
+        ('{"optimizer": {"type": "OneBitAdam"}}', "make the optimizer in the script"),
+        ('{"optimizer": {"type": "Adam", "params": {"weight_dacay": 0}}}', "Did you mean 'weight_decay'"),
+        (
+            '{"optimizer": {"type": "Adam", "params": {"lr": "fast"}}}',
+            "params.lr cannot be 'fast'. It must be a number",
+        ),
+        ('{"optimizer": {"type": "Adam", "params": {"lr": NaN}}}', "params.lr cannot be nan"),
+        ('{"bf16": {"enabled": true}, "BF16": {"enabled": false}}', "sets 'bf16' twice"),
+        ('{"bf16":\nTrue}', "not valid JSON: .* at line 2, column 1"),
+        ('{"aio": False, "gradient_clipping": 1\n}', "not valid JSON: .* at line 1, column 9.*in lower case"),
+        ('{"gradient_clipping": 1,5\n}', "not valid JSON"),
+        ('{"gradient_clipping": 1', "not valid JSON: .* at the end of the file"),
+        ("// only a comment", "not valid JSON"),
+        ("", "not valid JSON"),
+        ("[]", "the top level must be an object"),
+        ('{"aio": ' + "[" * 50 + "]" * 50 + "}", "nested too deeply"),
+        ("[" * 100_000, "nested too deeply"),
+        (" " * 300_000, "too large"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_refusals_name_the_file_and_the_cause(text, message, tmp_path):
+    (path := tmp_path / "ds.json").write_text(text)
+    with pytest.raises(ValueError, match=f"ds.json.*{message}"):
+        ZeroConfig.from_deepspeed(path)
+
+
+def test_one_notice_lists_what_is_not_needed(caplog):
+    with caplog.at_level(logging.INFO, "plain_zero"):
+        ZeroConfig.from_deepspeed({"steps_per_print": 5, "zero_optimization": {"stage": 2, "overlap_comm": True}})
+    assert caplog.messages == [
+        "plain-zero: the DeepSpeed config: not needed here, so ignored: steps_per_print, overlap_comm"
+    ]
+
+
+def test_the_docs_name_every_key():
+    page = (Path(__file__).parents[2] / "docs" / "deepspeed.md").read_text()
+    names = {key.rpartition(".")[2].removeprefix("stage3_") for key in _deepspeed._ALL}
+    assert not {name for name in names if not re.search(rf"[`.]{name}`", page)}
+
+
+def test_shard_refuses_what_only_a_framework_applies():
+    config = ZeroConfig.from_deepspeed({"gradient_clipping": 1})
+    with pytest.raises(ZeroError, match=r"only a host.*gradient_clipping=None"):
+        zero_core.shard(Tower(), config=config)
+    zero_core.shard(Tower(), config=config, gradient_clipping=None).detach()
+
+
+def scaler_for(**fp16):
+    return hosts.LossScaler("cpu", **ZeroConfig.from_deepspeed({"fp16": fp16}).sections.scaler)
+
+
+def scales(scaler, steps):
+    """The scale after each step, where "x" is one that overflows."""
+    optimizer, seen = torch.optim.SGD([param := torch.ones(1, requires_grad=True)]), []
+    for step in steps:
+        before = param.item()
+        scaler.scale(param * (torch.inf if step == "x" else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        assert (param.item() == before) == (step == "x")
+        seen.append(scaler.get_scale())
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("fp16", "steps", "expected"),
+    [  # worked out from DynamicLossScaler in DeepSpeed 0.20.3
+        ({}, "x.xx.....xx", [16, 16, 8, 4, 4, 4, 8, 8, 16, 16, 8]),
+        ({"hysteresis": 1}, "x.x", [8, 8, 4]),
+        ({"consecutive_hysteresis": True}, "x.x.xx", [16, 16, 16, 16, 16, 8]),
+        ({"min_loss_scale": 6}, "xxx", [16, 8, 6]),
+        ({"loss_scale": 128}, "xxx....", [128] * 7),
+    ],
+)
+def test_loss_scales_follow_deepspeed_across_a_resume(fp16, steps, expected):
+    fp16 = {"initial_scale_power": 4, "loss_scale_window": 2} | fp16
+    for stop in range(len(steps)):
+        first, second = scaler_for(**fp16), scaler_for(**fp16)
+        seen = scales(first, steps[:stop])
+        second.load_state_dict(first.state_dict())
+        assert seen + scales(second, steps[stop:]) == expected
+
+
+def test_loss_scale_defaults_and_the_least_scale():
+    assert scales(scaler_for(enabled=True), "." * 1001)[-2:] == [2**16, 2**17]
+    with pytest.raises(ZeroError, match=r"loss scale of 1, and fp16.min_loss_scale.*use bf16"):
+        scales(scaler_for(initial_scale_power=1), "xxx")
+
+
+def test_the_state_of_torchs_scaler_loads_and_ours_loads_into_it():
+    ours, stock = scaler_for(loss_scale_window=3), torch.amp.GradScaler("cpu", init_scale=64)
+    scales(stock, ".....")
+    ours.load_state_dict(stock.state_dict())
+    assert scales(ours, ".xx") == [128, 128, 64]
+    stock.load_state_dict(ours.state_dict())
+    assert scales(stock, "....") == [64, 64, 64, 128]
+
+
+@pytest.mark.parametrize(
+    ("bf16", "skips"),
+    [
+        ({"enabled": True, "check_grad_overflow": True}, True),
+        ({"enabled": "auto", "check_grad_overflow": True}, True),
+        ({"enabled": False, "check_grad_overflow": True}, False),
+        ({"enabled": True, "check_grad_overflow": False}, False),
+        ({"enabled": True, "check_overflow": True}, False),
+    ],
+)
+def test_check_grad_overflow_reaches_the_engine(bf16, skips):
+    config = hosts.for_engine(ZeroConfig.from_deepspeed({"bf16": bf16}), "bf16", torch.device("cpu"))
+    assert config.sections.skips_overflow is skips
+
+
+@pytest.mark.parametrize(
+    ("kind", "params", "expected"),
+    [  # worked out from the formulas in DeepSpeed 0.20's lr_schedules.py
+        ("WarmupLR", {"warmup_min_lr": 1, "warmup_max_lr": 3}, [1, 1, 2, 2.585, 3, 3, 3, 3]),
+        (
+            "WarmupDecayLR",
+            {"warmup_max_lr": 4, "warmup_type": "linear", "total_num_steps": 6},
+            [0, 0, 1, 2, 3, 4, 2, 0],
+        ),
+        (
+            "WarmupCosineLR",
+            {"warmup_min_ratio": 0.5, "cos_min_ratio": 0.1, "total_num_steps": 6},
+            [0, 1, 1.5, 1.7925, 2, 1.1, 0.2, 0.2],
+        ),
+    ],
+)
+def test_schedules(kind, params, expected):
+    section = ZeroConfig.from_deepspeed({"scheduler": {"type": kind, "params": params | {"warmup_num_steps": 4}}})
+    optimizer = torch.optim.SGD([torch.ones(1)], lr=2)
+    schedule, rates = hosts.WarmupSchedule(optimizer, section.sections.scheduler, {}, None), []
+    for _ in expected:
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        schedule.step()
+    assert rates == pytest.approx(expected, abs=1e-3)
+
+
+def from_yaml(tmp_path, content, **flags):
+    (path := tmp_path / "a.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    settings = launch_settings(read_yaml(path), path, argparse.Namespace(**flags), tmp_path)
+    return ZeroConfig.from_deepspeed(settings["deepspeed"])
+
+
+def test_yaml(tmp_path):
+    text = 'Mixed_Precision: no\nnum_processes: "2"\ndeepspeed_config:\n  ZERO_STAGE: "3"\n  gradient_clipping: none\n'
+    text += "  offload_optimizer_device: CPU\n  zero3_init_flag: true\n"
+    config = from_yaml(tmp_path, text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert (config.stage, config.offload_optimizer, config.gradient_clipping) == (3, True, None)
+    tree = read_yaml(tmp_path / "a.yaml")
+    del tree["deepspeed_config"]
+    assert _normalised(tree, "a.yaml") == {"mixed_precision": "no", "num_processes": 2}
+    assert from_yaml(tmp_path, "deepspeed_config:\n  zero_stage: 3", zero_stage=1).stage == 1
+
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3}, "gradient_clipping": "auto"}))
+    text = "deepspeed_config:\n  deepspeed_config_file: ds.json\n  gradient_clipping: 0.5\n"
+    assert (from_yaml(tmp_path, text).stage, from_yaml(tmp_path, text).gradient_clipping) == (3, 0.5)
+    for bad, message in [
+        (text + "  zero_stage: 2", r"zero_stage is 3 in ds.json, but 2 in .*a.yaml"),
+        ("deepspeed_config:\n  zero_stag: 2", "Did you mean 'zero_stage'"),
+        ("deepspeed_config:\n\tzero_stage: 2", "not valid YAML"),
+        ("deepspeed_config:\n  zero_stage: 2\n  ZERO_STAGE: 3", "a.yaml.*sets 'zero_stage' twice"),
+        ("- " * 100_000, "nested too deeply"),
+        ("deepspeed_config: 2", "indented under deepspeed_config"),
+        ("a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(30)), "nested too deeply"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            from_yaml(tmp_path, bad)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["é", "größe", "ÀÉÎÕÜ", "“±½™©”"])
+def test_text_beyond_ascii_is_read_as_it_was_written(name, encoding, tmp_path):
+    (path := tmp_path / "a.yaml").write_bytes(f"deepspeed_config_file: {name}.json".encode(encoding))
+    assert read_yaml(path) == {"deepspeed_config_file": f"{name}.json"}
+
+
+def test_importing_the_core_leaves_the_slow_libraries_for_later():
+    program = "import sys, zero_core.hosts; print({'pydantic', 'huggingface_hub'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -1,0 +1,1 @@
+"""All that tests share. No test module imports another."""
