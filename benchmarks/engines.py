@@ -9,7 +9,6 @@ from torch.distributed import fsdp
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import zero_core
-from zero_core._estimate import model_state
 
 SHAPES = {  # width, layers, heads, key-value heads, MLP width, vocabulary, tied embeddings
     "36m": (512, 8, 8, 8, 1536, 8192, False),
@@ -61,6 +60,14 @@ def trainable(model):
     return [param for param in model.parameters() if param.requires_grad]
 
 
+def note_estimate(model, config, notes):
+    # This name is internal. It is imported here so that --no-estimate runs on a checkout that keeps it elsewhere.
+    from zero_core._estimate import model_state
+
+    for (place, _), size in model_state(model, config, dist.get_world_size()).items():
+        notes[f"planned {place} GiB"] = notes.get(f"planned {place} GiB", 0) + size / 2**30
+
+
 def prepare(model, engine, options, notes):
     """Returns a function that takes one step on a batch of tokens and returns the loss. Adds figures to `notes`."""
     if engine.startswith("ds"):
@@ -82,8 +89,8 @@ def prepare(model, engine, options, notes):
         if "-" in engine:
             settings |= {"offload_optimizer": True, "offload_fraction": options.offload_fraction}
         config = zero_core.ZeroConfig(**settings, offload_params=engine.endswith("stream"))
-        for (place, _), size in model_state(model, config, dist.get_world_size()).items():
-            notes[f"planned {place} GiB"] = notes.get(f"planned {place} GiB", 0) + size / 2**30
+        if not options.no_estimate:
+            note_estimate(model, config, notes)
         zero_core.shard(model, optimizer, config=config)
 
     def step(x):

@@ -36,6 +36,7 @@ def parse(arguments=None):
     parser.add_argument("--cap", type=float, help="GiB of GPU memory; the model then starts on the CPU")
     parser.add_argument("--simulate-ranks", type=int, help="be rank 0 of so many, without communication")
     parser.add_argument("--trace", help="a folder for a trace of one more step, from which the overlap is reported")
+    parser.add_argument("--no-estimate", action="store_true", help="leave out the planned memory")
     parser.add_argument("--warmup", type=int, default=4)
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--rows", help="a file to which each row is added as a line of JSON")
