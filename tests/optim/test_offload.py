@@ -1,11 +1,13 @@
 """Offloading. Without a GPU the same code runs, between two kinds of CPU memory and over a slow link."""
 
+import contextlib
 import os
 from unittest import mock
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import clip_grad_norm_
 
 import zero_core
@@ -210,6 +212,20 @@ def test_a_gradient_that_the_user_keeps_is_not_overwritten():
     assert kept.equal(expected) and not model.head.weight.grad.equal(expected)
 
 
+@contextlib.contextmanager
+def offload_allocations():
+    """Yields a list that gets a weak reference to each storage made for offloading, and its size."""
+    allocations, allocate = [], _host.zeros
+
+    def noted(*arguments):
+        tensor = allocate(*arguments)
+        allocations.append((StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
+        return tensor
+
+    with mock.patch.object(_host, "zeros", noted):
+        yield allocations
+
+
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize(
@@ -228,13 +244,22 @@ def test_memory_is_where_the_estimate_says(settings, lora):
     model = get_peft_model(model.bfloat16(), LoraConfig(r=64, target_modules=["up"])) if lora else model
     expected = _estimate.model_state(model, config, torch.distributed.get_world_size())
     optimizer = adamw(p for p in model.parameters() if p.requires_grad)
-    engine = zero_core.shard(model, optimizer, config=config)
-    model(torch.ones(256, device=DEVICE)).sum().backward()
-    optimizer.step()
+    with offload_allocations() as allocations:
+        engine = zero_core.shard(model, optimizer, config=config)
+        model(torch.ones(256, device=DEVICE)).sum().backward()
+        optimizer.step()
     for kind, by_device in engine.memory().items():
-        on_host, total = by_device.get("cpu", 0), sum(by_device.values())
+        total = sum(by_device.values())
         assert total == pytest.approx(expected["host", kind] + expected["device", kind], rel=0.03), kind
-        assert DEVICE == "cpu" or on_host == pytest.approx(expected["host", kind], rel=0.03, abs=200), kind
+        if DEVICE != "cpu":
+            assert by_device.get("cpu", 0) == pytest.approx(expected["host", kind], rel=0.03, abs=200), kind
+    # Without a GPU every tensor reports the CPU, so only its allocator tells whether it was offloaded.
+    # The buffers through which the update passes weights are working memory, which this estimate leaves out.
+    buffers = engine._owner.runtime.offload(next(model.parameters()).device)._buffers
+    working = {StorageWeakRef(buffer.block.untyped_storage()) for buffer in buffers if buffer.block is not None}
+    offloaded = sum(size for storage, size in allocations if not storage.expired() and storage not in working)
+    planned = sum(size for (place, _), size in expected.items() if place == "host")
+    assert offloaded == pytest.approx(planned, rel=0.03)
 
 
 @pytest.mark.ranks(2)
