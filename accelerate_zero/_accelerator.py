@@ -15,7 +15,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 import zero_core
-from zero_core import ZeroError, hosts
+from zero_core import ZeroError, adapter
+from zero_core.adapter import deepspeed_files
 
 from . import _state
 from ._plugin import ZeroPlugin, launch, stand_in_for_deepspeed
@@ -60,12 +61,12 @@ class Accelerator(Stock):
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
         wanted = str(given.get("mixed_precision") or "") or (None if launched == "no" else launched)
         in_file, script = config.sections.precision, "the script or the launcher's mixed_precision"
-        given["mixed_precision"] = hosts.agreed("The precision", in_file, config.source, wanted, script)
+        given["mixed_precision"] = adapter.agreed("The precision", in_file, config.source, wanted, script)
         super().__init__(**given | ({"cpu": True} if launch().get("cpu") else {}))
         self._known_checkpoints = _state.numbers_taken(self)  # from before this run, or saved by this rank
         # The script's own GradScalerKwargs win over the file.
         if self.scaler is not None and self.scaler_handler is None and config.sections.scaler is not None:
-            self.scaler = hosts.LossScaler(self.device.type, **config.sections.scaler)
+            self.scaler = deepspeed_files.LossScaler(self.device.type, **config.sections.scaler)
 
         if self.num_processes != int(os.environ.get("WORLD_SIZE") or self.num_processes):
             raise ZeroError(
@@ -75,7 +76,7 @@ class Accelerator(Stock):
         if given.get("gradient_accumulation_plugin") is None:  # a Trainer passes one, and accumulates by itself
             steps = self.gradient_accumulation_steps if self.gradient_accumulation_steps != 1 else None
             self.gradient_accumulation_steps = (
-                hosts.accumulation(config, self.num_processes, steps, None, "the script") or 1
+                adapter.accumulation(config, self.num_processes, steps, None, "the script") or 1
             )
             if config.sections.optimizer or config.sections.scheduler or launch().get("was_deepspeed"):
                 self.state.__class__ = _StateWithPlugin
@@ -110,7 +111,7 @@ class Accelerator(Stock):
         if section is None:
             raise ValueError(f"DummyOptim needs an optimizer section in a DeepSpeed config, and {source} has none.")
         script = {"lr": dummy.lr, "weight_decay": dummy.weight_decay} | dummy.kwargs
-        dummy.built = hosts.build_optimizer(section, dummy.params, script, source)
+        dummy.built = deepspeed_files.build_optimizer(section, dummy.params, script, source)
         dummy.built._from_config = True
         return dummy.built
 
@@ -124,7 +125,7 @@ class Accelerator(Stock):
                 total = math.ceil(total / self.num_processes)
             script = {"warmup_num_steps": dummy.warmup_num_steps, "total_num_steps": total}
             script |= {"warmup_max_lr": optimizer.defaults["lr"]} | dummy.kwargs
-            scheduler = hosts.WarmupSchedule(optimizer, section, script, source)
+            scheduler = deepspeed_files.WarmupSchedule(optimizer, section, script, source)
         elif dummy.lr_scheduler_callable is not None:
             scheduler = dummy.lr_scheduler_callable(optimizer)
         else:
@@ -135,12 +136,12 @@ class Accelerator(Stock):
 
     def _shard(self, model: nn.Module, device_placement: bool | None = None) -> None:
         """Does nothing to a model that is sharded with these settings already."""
-        config = hosts.for_engine(self.zero_config, self.mixed_precision if self.native_amp else None, self.device)
+        config = adapter.for_engine(self.zero_config, self.mixed_precision if self.native_amp else None, self.device)
         if device_placement is False or not self.device_placement:
             config = config.replace(device=self.zero_config.device)
         if self.zero_config.broadcast_buffers is None and self.ddp_handler is not None:
             config = config.replace(broadcast_buffers=self.ddp_handler.broadcast_buffers is not False)
-        engine = hosts.engine_of(model)
+        engine = adapter.engine_of(model)
         if engine is None or engine.config != config:
             params = set(model.parameters())
             own = [o for o in self._pending if any(p in params for group in o.param_groups for p in group["params"])]
@@ -154,32 +155,32 @@ class Accelerator(Stock):
     ) -> Any:
         self._shard(model, device_placement)
         for optimizer in self._optimizers:
-            hosts.add_optimizer(_inner(optimizer))
+            adapter.add_optimizer(_inner(optimizer))
         return super().prepare_model(model, device_placement=False, evaluation_mode=True)  # all but the DDP wrapper
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
-        hosts.add_optimizer(inner := _inner(optimizer))
+        adapter.add_optimizer(inner := _inner(optimizer))
         if self.zero_config.gradient_clipping and inner is optimizer:
             inner.register_step_pre_hook(self._clip_as_configured)
         return super().prepare_optimizer(optimizer, device_placement=False)
 
     def engine(self, model: nn.Module) -> zero_core.Engine:
         """The engine of a prepared model, for `memory()`, `gathered()` and the like."""
-        if (engine := hosts.engine_of(model)) is None:
+        if (engine := adapter.engine_of(model)) is None:
             raise ValueError("This model is not sharded. Pass it to prepare() first.")
         return engine
 
     # Training
 
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager:
-        engine = hosts.engine_of(model)
+        engine = adapter.engine_of(model)
         return engine.no_sync() if engine else super().no_sync(model)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         if max_norm != float("inf") and (config := self.zero_config).gradient_clipping:
             parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             self._clipped.update(map(id, parameters))
-            hosts.agreed("Gradient clipping", config.gradient_clipping, config.source, max_norm, "the script")
+            adapter.agreed("Gradient clipping", config.gradient_clipping, config.source, max_norm, "the script")
         return super().clip_grad_norm_(parameters, max_norm, norm_type)
 
     def _clip_as_configured(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> Any:
@@ -196,7 +197,7 @@ class Accelerator(Stock):
     @contextlib.contextmanager
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Iterator[None]:
         """A rank that runs out of batches goes on updating its shards for the others, and its schedulers catch up."""
-        others = [each for each in joinables if not isinstance(each, Optimizer) and hosts.engine_of(each) is None]
+        others = [each for each in joinables if not isinstance(each, Optimizer) and adapter.engine_of(each) is None]
         if others:
             raise ValueError(f"join_uneven_inputs() takes prepared models, and {type(others[0]).__name__} is not one.")
         samplers = [getattr(loader, "batch_sampler", None) for loader in self._dataloaders]
@@ -210,7 +211,7 @@ class Accelerator(Stock):
                 sampler.even_batches = value  # type: ignore[union-attr]
         followers = [*self._schedulers, *([self.scaler] if self.scaler is not None else [])]
         rates = [[group["lr"] for group in optimizer.param_groups] for optimizer in self._optimizers]
-        states, rates = hosts.join(self.zero_config, ([each.state_dict() for each in followers], rates))
+        states, rates = adapter.join(self.zero_config, ([each.state_dict() for each in followers], rates))
         for follower, state in zip(followers, states):
             follower.load_state_dict(state)
         for optimizer, of_groups in zip(self._optimizers, rates):
@@ -219,9 +220,9 @@ class Accelerator(Stock):
 
     def detach(self) -> None:
         """Makes the prepared models plain again, unless they only fit sharded. Every rank calls it."""
-        hosts.wait_for_saves()
+        adapter.wait_for_saves()
         for model in self._models:
-            if (engine := hosts.engine_of(model)) and hosts.detach_if_room(engine, self.device):
+            if (engine := adapter.engine_of(model)) and adapter.detach_if_room(engine, self.device):
                 vars(model).pop("_is_accelerate_prepared", None)  # or a stock Accelerator would leave out DDP
 
     def end_training(self) -> None:
@@ -231,12 +232,12 @@ class Accelerator(Stock):
     # Saving
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        if (engine := hosts.engine_of(model)) is None:
+        if (engine := adapter.engine_of(model)) is None:
             return super().get_state_dict(model, unwrap)
         if not self._main_only:
             return engine.full_state_dict()
         saves = self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
-        return hosts.stored_state_dict(engine, saves) or None
+        return adapter.stored_state_dict(engine, saves) or None
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         self._main_only = True
@@ -250,7 +251,7 @@ class Accelerator(Stock):
 
     def load_state(self, input_dir: Any = None, load_kwargs: dict | None = None, **options: Any) -> None:
         folder = _state.folder_to_load(self, input_dir)
-        if any(folder.glob("random_states_*.pkl")) and not hosts.is_checkpoint(folder):  # from stock Accelerate
+        if any(folder.glob("random_states_*.pkl")) and not adapter.is_checkpoint(folder):  # from stock Accelerate
             return super().load_state(str(folder), load_kwargs, **options)
         trusted = (load_kwargs or {}).get("weights_only") is False
         return _state.load(self, folder, trusted, options.get("strict", True))

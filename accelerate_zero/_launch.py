@@ -12,7 +12,8 @@ import yaml
 from accelerate.commands.config.config_args import ClusterConfig, default_config_file
 from accelerate.commands.launch import launch_command, launch_command_parser
 
-from zero_core import ZeroConfig, hosts
+from zero_core import ZeroConfig
+from zero_core.adapter import deepspeed_files
 
 from ._plugin import FLAGS, LAUNCH_VARIABLE, launch_settings
 from ._yaml import read_yaml
@@ -43,14 +44,14 @@ def _adapt(flags: Any, stock_file: Path) -> None:
     settings = launch_settings(tree, path, flags, Path.cwd())
     if settings["deepspeed"]:
         # A mistake in the settings is reported here once, and not in a traceback from every rank.
-        ZeroConfig(**hosts.read_deepspeed(settings["deepspeed"], settings["source"], quiet=True))
+        ZeroConfig(**deepspeed_files.read(settings["deepspeed"], settings["source"], quiet=True))
     kind = str(tree.get("distributed_type", "")).strip().upper()
     if any((flags.no_python, flags.use_fsdp, flags.use_megatron_lm, flags.tpu, kind in ("FSDP", "MEGATRON_LM", "XLA"))):
         raise ValueError(
             "This launcher runs Python scripts with ZeRO. It cannot be combined with FSDP, Megatron or TPUs."
         )
     section = tree.pop("deepspeed_config", None) or {}
-    remote = hosts.typed(section.get("deepspeed_multinode_launcher"))
+    remote = deepspeed_files.typed(section.get("deepspeed_multinode_launcher"))
     stock = _normalised(tree, path)
     if (flags.num_machines or stock.get("num_machines", 1)) > 1 and remote not in (None, "standard", "nossh"):
         raise ValueError(
@@ -86,16 +87,16 @@ def _normalised(tree: dict[str, Any], path: Any) -> dict[str, Any]:
     stock = {}
     for key, value in tree.items():
         if key not in known:
-            hint = " Indent it under deepspeed_config." if key in FLAGS else hosts.suggestion(key, known)
+            hint = " Indent it under deepspeed_config." if key in FLAGS else deepspeed_files.suggestion(key, known)
             raise ValueError(f"{path}: unknown key {key!r}.{hint}")
         if key in ("num_processes", "num_machines", "machine_rank", "main_process_port"):
-            value = hosts.typed(value)
+            value = deepspeed_files.typed(value)
             if value is not None and type(value) is not int:
                 raise ValueError(f"{path}: {key} must be a whole number, not {value!r}.")
         elif key in ("mixed_precision", "downcast_bf16"):
-            value = hosts.typed(value) or "no"
+            value = deepspeed_files.typed(value) or "no"
         elif key in ("debug", "same_network", "enable_cpu_affinity", "fp16"):
-            value = hosts.typed(value)
+            value = deepspeed_files.typed(value)
         elif key == "compute_environment":
             value = str(value).strip().upper()
         if value is not None:

@@ -13,7 +13,8 @@ from typing import Any
 import psutil
 import torch
 
-from zero_core import ZeroConfig, hosts
+from zero_core import ZeroConfig, adapter
+from zero_core.adapter import deepspeed_files
 
 from ._yaml import read_yaml
 
@@ -57,7 +58,7 @@ class ZeroPlugin:
         # The script's offload_params or offload_fraction may be valid only with the launcher's stage or offloading.
         launched = {} if self._has_config else _launched_fields(stage or 0, quiet=True)
         implied = {name: launched[name] for name in ("stage", "offload_optimizer") if name in launched}
-        self.config = hosts.make_config(config, **implied | self._settings)
+        self.config = adapter.make_config(config, **implied | self._settings)
 
     def _resolved(self) -> ZeroConfig:
         """The launcher's settings fill in what the script leaves open."""
@@ -71,7 +72,7 @@ class ZeroPlugin:
         given = {name: getattr(own, name) for name in (launched if self._has_config else self._settings)}
         source = launched["source"]
         for name in _MUST_AGREE:
-            if value := hosts.agreed(name, launched.get(name) or None, source, given.get(name), own.source or ""):
+            if value := adapter.agreed(name, launched.get(name) or None, source, given.get(name), own.source or ""):
                 given[name] = value
         if script_has_settings:
             source += f" and {own.source}"
@@ -80,7 +81,7 @@ class ZeroPlugin:
 
 def _launched_fields(script_stage: int, quiet: bool = False) -> dict[str, Any]:
     config = launch().get("deepspeed")
-    return hosts.read_deepspeed(config, launch()["source"], quiet, script_stage) if config else {}
+    return deepspeed_files.read(config, launch()["source"], quiet, script_stage) if config else {}
 
 
 def stand_in_for_deepspeed(config: ZeroConfig, steps: int) -> Any:
@@ -110,7 +111,9 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
     known = (*FLAGS, *_NOT_NEEDED)
     for key in section:
         if key not in known:
-            raise ValueError(f"{path}: unknown key {key!r} under deepspeed_config.{hosts.suggestion(key, known)}")
+            raise ValueError(
+                f"{path}: unknown key {key!r} under deepspeed_config.{deepspeed_files.suggestion(key, known)}"
+            )
     sources = [str(path)] if section else []
     if given := {name: getattr(flags, name) for name in FLAGS if getattr(flags, name, None) is not None}:
         section |= given
@@ -119,10 +122,10 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
 
     deepspeed: dict[str, Any] = {}
     file = str(section.get("deepspeed_config_file"))
-    if hosts.typed(file):
+    if deepspeed_files.typed(file):
         found = _find_deepspeed_file(file, path, folder, launcher)
-        deepspeed = hosts.read_json(found)
-        hosts.check_depth(deepspeed, found)
+        deepspeed = deepspeed_files.read_json(found)
+        deepspeed_files.check_depth(deepspeed, found)
         if not isinstance(deepspeed, dict):
             raise ValueError(f"{found}: the top level must be an object in braces.")
         sources.append(file)
@@ -130,19 +133,23 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
         deepspeed = {"zero_optimization": {"stage": "auto"}}
 
     for name, (*parents, key) in _TRANSLATED.items():
-        value = hosts.typed(section.get(name))
+        value = deepspeed_files.typed(section.get(name))
         if value in (None, "auto"):
             continue
         node = deepspeed
         for parent in parents:
-            if hosts.typed(node.get(parent)) in (None, "auto"):
+            if deepspeed_files.typed(node.get(parent)) in (None, "auto"):
                 node[parent] = {}
             node = node[parent]
             if not isinstance(node, dict):
                 raise ValueError(f"{found}: {parent} must be an object in braces, not {node!r:.60}.")
-        in_file = hosts.typed(node.get(key))
-        node[key] = hosts.agreed(name, None if in_file == "auto" else in_file, file, value, launcher)
-    return {"deepspeed": deepspeed, "source": " and ".join(sources), "cpu": hosts.typed(tree.get("use_cpu")) is True}
+        in_file = deepspeed_files.typed(node.get(key))
+        node[key] = adapter.agreed(name, None if in_file == "auto" else in_file, file, value, launcher)
+    return {
+        "deepspeed": deepspeed,
+        "source": " and ".join(sources),
+        "cpu": deepspeed_files.typed(tree.get("use_cpu")) is True,
+    }
 
 
 def _find_deepspeed_file(file: str, yaml_path: Any, folder: Path, launcher: str) -> Path:

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from zero_core import hosts
+from zero_core import adapter
 
 
 def _numbered(accelerator: Any) -> list[Path]:
@@ -15,7 +15,7 @@ def _numbered(accelerator: Any) -> list[Path]:
 
 def numbers_taken(accelerator: Any) -> set[int]:
     folders = _numbered(accelerator) if accelerator.project_dir is not None else []
-    return {int(folder.name.removeprefix("checkpoint_")) for folder in folders if hosts.is_checkpoint(folder)}
+    return {int(folder.name.removeprefix("checkpoint_")) for folder in folders if adapter.is_checkpoint(folder)}
 
 
 def _count_saves_of_others(accelerator: Any) -> None:
@@ -48,17 +48,17 @@ def _masters(model: Any, state: dict[str, Any]) -> dict[str, Any]:
 
 def save(accelerator: Any, output_dir: Any) -> Path:
     project, plugin, models = accelerator.project_configuration, accelerator.zero_plugin, accelerator._models
-    hosts.wait_for_saves()
+    adapter.wait_for_saves()
     if project.automatic_checkpoint_naming:
         _count_saves_of_others(accelerator)
         output_dir = Path(accelerator.project_dir, "checkpoints", f"checkpoint_{accelerator.save_iteration}")
-        if hosts.is_checkpoint(output_dir):
+        if adapter.is_checkpoint(output_dir):
             raise ValueError(f"{output_dir} exists already. Set project_configuration.iteration to a higher number.")
         accelerator._known_checkpoints.add(accelerator.save_iteration)
     elif output_dir is None:
         raise ValueError("save_state() needs a folder, unless automatic_checkpoint_naming is on.")
 
-    snapshot = hosts.Snapshot(hosts.runtime(accelerator.zero_config))
+    snapshot = adapter.snapshot(accelerator.zero_config)
     states = [snapshot.model(model, f"models/{i}", plugin.adapter_only) for i, model in enumerate(models)]
     masters = [_masters(model, state) for model, state in zip(models, states)]
     kept = list(states)  # a hook takes out the models that it saves in its own way
@@ -75,7 +75,7 @@ def save(accelerator: Any, output_dir: Any) -> Path:
         "step": accelerator.step,
     } | {kind: [thing.state_dict() for thing in things] for kind, things in _others(accelerator).items()}
     own = {
-        "random": hosts.random_state(accelerator.device),
+        "random": adapter.random_state(accelerator.device),
         "loaders": [loader.state_dict() for loader in _stateful_loaders(accelerator)],
     }
     saving = snapshot.save(output_dir, tree, own, plugin.async_checkpoints)
@@ -93,25 +93,25 @@ def save(accelerator: Any, output_dir: Any) -> Path:
 
 
 def folder_to_load(accelerator: Any, input_dir: Any) -> Path:
-    hosts.wait_for_saves()
+    adapter.wait_for_saves()
     folder = _latest(accelerator) if input_dir is None else Path(input_dir).expanduser()
     # Under DeepSpeed, Accelerate writes its usual random_states files, but keeps the optimizer out of optimizer.bin.
     if not (folder / "optimizer.bin").exists():
-        hosts.Checkpoint.refuse_deepspeed(folder)
+        adapter.refuse_deepspeed(folder)
     return folder
 
 
 def _latest(accelerator: Any) -> Path:
     if not accelerator.project_configuration.automatic_checkpoint_naming:
         raise ValueError("load_state() needs a folder, unless automatic_checkpoint_naming is on.")
-    whole = [p for p in _numbered(accelerator) if hosts.is_checkpoint(p) or any(p.glob("random_states_*.pkl"))]
+    whole = [p for p in _numbered(accelerator) if adapter.is_checkpoint(p) or any(p.glob("random_states_*.pkl"))]
     if not whole:
         raise ValueError(f"There is no finished checkpoint in {Path(accelerator.project_dir, 'checkpoints')}.")
     return whole[-1]
 
 
 def load(accelerator: Any, folder: Path, trusted: bool, strict: bool) -> None:
-    checkpoint = hosts.Checkpoint(hosts.runtime(accelerator.zero_config), folder, trusted)
+    checkpoint = adapter.open_checkpoint(accelerator.zero_config, folder, trusted)
     tree, models, others = checkpoint.state, accelerator._models, _others(accelerator)
     optimizers = [wrapper.optimizer for wrapper in accelerator._optimizers]
     for kind, things in ({"models": models} | others).items():
@@ -138,7 +138,7 @@ def load(accelerator: Any, folder: Path, trusted: bool, strict: bool) -> None:
             thing.load_state_dict(state)
     accelerator.step = tree.get("step", 0)
     if checkpoint.own is not None:
-        hosts.set_random_state(checkpoint.own["random"], accelerator.device)
+        adapter.set_random_state(checkpoint.own["random"], accelerator.device)
         for loader, state in zip(_stateful_loaders(accelerator), checkpoint.own["loaders"]):
             loader.load_state_dict(state)
     if found := re.fullmatch(r"checkpoint_(\d+)", folder.name):

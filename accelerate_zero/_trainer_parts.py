@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from zero_core import ZeroError, hosts
+from zero_core import ZeroError, adapter
+from zero_core.adapter import deepspeed_files
 
 from ._accelerator import Accelerator, _inner
 from ._overrides import script_values, warn_of_overrides
@@ -92,15 +93,15 @@ class ShardedTrainer(Base):
         if args.n_gpu > 1:
             raise ValueError(f"This process sees {args.n_gpu} GPUs. Start one process a GPU, with accelerate launch.")
         steps = args.gradient_accumulation_steps if args.gradient_accumulation_steps != 1 else None
-        steps = hosts.accumulation(config, args.world_size, steps, args.per_device_train_batch_size, script)
+        steps = adapter.accumulation(config, args.world_size, steps, args.per_device_train_batch_size, script)
         args.gradient_accumulation_steps = steps or 1
         clip = args.max_grad_norm if args.max_grad_norm != 1 else None  # the default gives way
-        clip = hosts.agreed("Gradient clipping", config.gradient_clipping, config.source, clip, script)
+        clip = adapter.agreed("Gradient clipping", config.gradient_clipping, config.source, clip, script)
         args.max_grad_norm = 1.0 if clip is None else clip
 
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
         """Sharding moves it, bucket by bucket. Below stage 3 it fits, and some trainers run it before that."""
-        if hosts.engine_of(model) is not None:
+        if adapter.engine_of(model) is not None:
             return
         if self.accelerator.zero_config.stage < 3:
             super()._move_model_to_device(model, device)
@@ -112,7 +113,7 @@ class ShardedTrainer(Base):
         config = self.accelerator.zero_config
         if self.optimizer is None and config.sections.optimizer is not None:
             params = [param for param in self.model.parameters() if param.requires_grad]
-            self.optimizer: Any = hosts.build_optimizer(
+            self.optimizer: Any = deepspeed_files.build_optimizer(
                 config.sections.optimizer, params, script_values(self.args), config.source
             )
             vars(self.optimizer)["_from_config"] = True
@@ -121,11 +122,13 @@ class ShardedTrainer(Base):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         config, is_new = self.accelerator.zero_config, self.lr_scheduler is None
         inner = _inner(optimizer or self.optimizer)
-        if config.sections.scheduler is not None and not isinstance(self.lr_scheduler, hosts.WarmupSchedule):
+        if config.sections.scheduler is not None and not isinstance(self.lr_scheduler, deepspeed_files.WarmupSchedule):
             if self.lr_scheduler is not None:
                 raise ValueError(f"Both {config.source} and the script define the scheduler. Remove one.")
             script = script_values(self.args, num_training_steps)
-            self.lr_scheduler: Any = hosts.WarmupSchedule(inner, config.sections.scheduler, script, config.source)
+            self.lr_scheduler: Any = deepspeed_files.WarmupSchedule(
+                inner, config.sections.scheduler, script, config.source
+            )
             self._created_lr_scheduler = True
         if is_new and self.is_world_process_zero():
             warn_of_overrides(config, self.args, num_training_steps, inner, self.lr_scheduler)
@@ -150,12 +153,12 @@ class ShardedTrainer(Base):
     # Checkpoints: the model's usual files, and in a subfolder the optimizer with the masters.
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        if (engine := hosts.engine_of(self.model)) is not None:
+        if (engine := adapter.engine_of(self.model)) is not None:
             # No name is left out, because a subclass may write any. A weight that is not gathered here stays in the
             # dict as the parameter itself, which is gathered if it is read.
             state = engine.model.state_dict(keep_vars=True)
             names = names_to_gather(getattr(engine.model, "_orig_mod", engine.model), state)
-            self._whole_state = state | hosts.stored_state_dict(engine, self.args.should_save, names.__contains__)
+            self._whole_state = state | adapter.stored_state_dict(engine, self.args.should_save, names.__contains__)
         try:
             super().save_model(*args, **kwargs)
         finally:
@@ -165,7 +168,7 @@ class ShardedTrainer(Base):
         super()._save(output_dir, self._whole_state if state_dict is None else state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        snapshot = hosts.Snapshot(hosts.runtime(self.accelerator.zero_config))
+        snapshot = adapter.snapshot(self.accelerator.zero_config)
         tree = {
             "models": [snapshot.model(self.model, "models/0", adapter_only=True)],
             "optimizers": [snapshot.optimizer(_inner(self.optimizer), [self.model])],
@@ -176,7 +179,7 @@ class ShardedTrainer(Base):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not os.path.isdir(folder := Path(checkpoint, _FOLDER)):  # from a stock Trainer
             return super()._load_optimizer_and_scheduler(checkpoint)
-        saved, optimizer = hosts.Checkpoint(hosts.runtime(self.accelerator.zero_config), folder), _inner(self.optimizer)
+        saved, optimizer = adapter.open_checkpoint(self.accelerator.zero_config, folder), _inner(self.optimizer)
         saved.check_model(self.model, saved.state["models"][0], "models/0")
         saved.check_optimizer(optimizer, saved.state["optimizers"][0], [self.model])
         saved.load_model(self.model, saved.state["models"][0], "models/0")
@@ -196,6 +199,6 @@ class ShardedTrainer(Base):
     def _keeping_adapter_parameters(model: Any) -> contextlib.AbstractContextManager:
         """PEFT replaces the 16-bit adapters that it has loaded with fp32 copies, which would lose their masters."""
         model = getattr(model, "_orig_mod", model)
-        if hosts.engine_of(model) is None or not is_peft_model(model):
+        if adapter.engine_of(model) is None or not is_peft_model(model):
             return contextlib.nullcontext()
         return _replaced(model, "load_adapter", functools.partial(model.load_adapter, autocast_adapter_dtype=False))

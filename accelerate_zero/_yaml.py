@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from zero_core import hosts
+from zero_core.adapter import deepspeed_files
 
 
 class _Loader(yaml.CSafeLoader):
@@ -25,11 +25,13 @@ class _Loader(yaml.CSafeLoader):
         self.depth -= 1
 
     def construct_document(self, node: yaml.Node) -> Any:
-        hosts.check_depth(node, "it", _inner_nodes)  # Comparing two values, below, would expand their aliases.
+        deepspeed_files.check_depth(
+            node, "it", _inner_nodes
+        )  # Comparing two values, below, would expand their aliases.
         return super().construct_document(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        return hosts.unique_keys(self.construct_pairs(node, deep=True), "it")
+        return deepspeed_files.unique_keys(self.construct_pairs(node, deep=True), "it")
 
 
 def _inner_nodes(node: yaml.Node) -> Iterable[yaml.Node]:
@@ -52,7 +54,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _construct_int)
 
 def read_yaml(path: str | os.PathLike) -> dict[str, Any]:
     """Keys come back in lower case."""
-    text = hosts.read_text(path)
+    text = deepspeed_files.read_text(path)
     try:
         tree = yaml.load(text, _Loader)
     except RecursionError:

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import zero_kernels
-from zero_core import _host
+from zero_core._storage import machine
 
 
 def rate(action, size, repeats=7):
@@ -66,11 +66,11 @@ def main(arguments=None):
         from deepspeed.ops.adam import DeepSpeedCPUAdam
 
         rows["DeepSpeed's CPU Adam, fp32"] = lambda: (DeepSpeedCPUAdam([param], 1e-5, weight_decay=0.01).step, 28)
-    print(f"{zero_kernels.describe(torch.device('cpu'))}, {_host.threads()} threads")
-    ceiling, best = bandwidth([master, grad, *moments], _host.threads())
+    print(f"{zero_kernels.describe(torch.device('cpu'))}, {machine.threads()} threads")
+    ceiling, best = bandwidth([master, grad, *moments], machine.threads())
     print(f"The memory's bandwidth: {ceiling:.0f} GB/s, with {best}\n")
     print("| | G parameters/s | range | GB/s | share of the bandwidth |\n" + "|---" * 5 + "|")
-    with _host.all_threads():
+    with machine.all_threads():
         for name, make in rows.items():
             action, traffic = make()
             median, least, most = rate(action, size)

@@ -62,7 +62,7 @@ def trainable(model):
 
 def note_estimate(model, config, notes):
     # This name is internal. It is imported here so that --no-estimate runs on a checkout that keeps it elsewhere.
-    from zero_core._estimate import model_state
+    from zero_core._model.estimate import model_state
 
     for (place, _), size in model_state(model, config, dist.get_world_size()).items():
         notes[f"planned {place} GiB"] = notes.get(f"planned {place} GiB", 0) + size / 2**30

@@ -1,7 +1,6 @@
 """What it costs that a rank serves its peers before each collective of the program's own, on two gloo ranks.
 
     python benchmarks/fence_cost.py
-    PYTHONPATH=OTHER:OTHER/kernels python benchmarks/fence_cost.py  # another checkout, to compare
 
 "requests" are the coordinator's rounds. "exchanges" are all blocking rounds among the ranks, those included. The models
 are tiny, so the times are overheads. Each is the median over the repeats, on rank 0.
@@ -25,8 +24,8 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 import zero_core
-from zero_core._collectives import Wire
-from zero_core._runtime import known_runtimes
+from zero_core._comm.communicator import Communicator
+from zero_core._model.services import all_services
 
 WIDTH, BATCH, WARM_UP = 32, 4, 5
 
@@ -40,7 +39,7 @@ class Meter:
         self.readings: list[tuple[int, int, float]] = []
 
     def tick(self, *_: object, **__: object) -> None:
-        requests = sum(runtime.coordinator.rounds for runtime in known_runtimes())
+        requests = sum(services.coordinator.rounds for services in all_services())
         self.readings.append((requests, Meter.exchanges, time.perf_counter()))
 
     def report(self, name: str) -> None:
@@ -52,13 +51,13 @@ class Meter:
 
 
 def count_exchanges() -> None:
-    stock = Wire.exchange
+    stock = Communicator.exchange
 
     def exchange(*args: object, **kwargs: object) -> list:
         Meter.exchanges += 1
         return stock(*args, **kwargs)
 
-    Wire.exchange = exchange
+    Communicator.exchange = exchange
 
 
 class Net(nn.Module):

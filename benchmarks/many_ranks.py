@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import zero_core
-from zero_core._collectives import Wire
+from zero_core._comm.communicator import Communicator
 
 
 def rounds(rank, world, folder):
@@ -43,7 +43,7 @@ def one_of_many(world, stage, layers):
     for _ in range(25):
         optimizer.zero_grad()
         began = time.thread_time()
-        with mock.patch.object(Wire, "exchange", autospec=True, side_effect=Wire.exchange) as exchange:
+        with mock.patch.object(Communicator, "exchange", autospec=True, side_effect=Communicator.exchange) as exchange:
             model(x, labels=x).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

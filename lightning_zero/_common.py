@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 import zero_core
-from zero_core import ZeroConfig, hosts
+from zero_core import ZeroConfig, adapter
+from zero_core.adapter import deepspeed_files
 
 _DDP_ARGUMENTS = {
     *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin", "precision"),
@@ -58,11 +59,11 @@ class CommonMixin(Strategy):
             "timeout": timeout,
         }
         named |= {"hold_in_no_sync": hold_in_no_sync, "units": units, "broadcast_buffers": broadcast_buffers}
-        self.config = hosts.make_config(config, **kwargs, **{k: v for k, v in named.items() if v is not None})
+        self.config = adapter.make_config(config, **kwargs, **{k: v for k, v in named.items() if v is not None})
         super().__init__(timeout=timedelta(seconds=self.config.timeout), **ddp)
         self._sharded_checkpoints, self._asynchronous = sharded_checkpoints, async_checkpoints
         self._adapter_only = adapter_only
-        self._snapshot: hosts.Snapshot | None = None
+        self._snapshot: adapter.Snapshot | None = None
 
     def _import(self, module: str) -> Any:
         return importlib.import_module(f"{self._package}.{module}")
@@ -70,14 +71,14 @@ class CommonMixin(Strategy):
     def _shard(self, model: nn.Module, plugin: Any, *optimizers: Optimizer) -> zero_core.Engine:
         precision, sections = _PRECISIONS.get(plugin.precision, "no"), self.config.sections
         script = f"Lightning's precision={plugin.precision!r}"
-        hosts.agreed("The precision", sections.precision, self.config.source, precision, script)
+        adapter.agreed("The precision", sections.precision, self.config.source, precision, script)
         if sections.scaler is not None and getattr(plugin, "scaler", None) is not None and not self._scaler_set:
             # Lightning's default scaler gives way to DeepSpeed's defaults. One that the script has set up gives way
             # only to values in the file.
             if sections.scaler or _has_default_settings(plugin.scaler):
-                plugin.scaler = hosts.LossScaler(self.root_device.type, **sections.scaler)
+                plugin.scaler = deepspeed_files.LossScaler(self.root_device.type, **sections.scaler)
             self._scaler_set = True
-        config = hosts.for_engine(
+        config = adapter.for_engine(
             self.config, precision, self.root_device, autocast=plugin.precision.endswith("-mixed")
         )
         engine = zero_core.shard(model, *optimizers, config=config)
@@ -104,19 +105,19 @@ class CommonMixin(Strategy):
             with skip_init(enabled=self.global_rank != 0):
                 yield
 
-    def _snapshot_for(self) -> hosts.Snapshot:
-        self._snapshot = hosts.Snapshot(hosts.runtime(self.config))
+    def _snapshot_for(self) -> adapter.Snapshot:
+        self._snapshot = adapter.snapshot(self.config)
         return self._snapshot
 
     def _save(self, tree: dict[str, Any], path: Any, storage_options: Any) -> Any:
         snapshot, self._snapshot = self._snapshot or self._snapshot_for(), None
         if storage_options is not None:
             raise TypeError("Sharded checkpoints take no storage_options. Set sharded_checkpoints=False to use them.")
-        return snapshot.save(path, tree, hosts.random_state(self.root_device), self._asynchronous)
+        return snapshot.save(path, tree, adapter.random_state(self.root_device), self._asynchronous)
 
-    def _open(self, path: Any, weights_only: bool | None) -> hosts.Checkpoint | None:
+    def _open(self, path: Any, weights_only: bool | None) -> adapter.Checkpoint | None:
         """None for a file, which is Lightning's own to load."""
-        hosts.wait_for_saves()
+        adapter.wait_for_saves()
         if not Path(path).is_dir():
             return None
-        return hosts.Checkpoint(hosts.runtime(self.config), path, trusted=weights_only is False)
+        return adapter.open_checkpoint(self.config, path, trusted=weights_only is False)

@@ -9,14 +9,14 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from zero_core import hosts
+from zero_core import adapter
 
 from ._common import CommonMixin
 
 
 class _SyncControl:
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager:
-        engine = hosts.engine_of(module)
+        engine = adapter.engine_of(module)
         return engine.no_sync() if enabled and engine else contextlib.nullcontext()
 
 
@@ -42,7 +42,7 @@ class FabricMixin(CommonMixin):
 
     def setup_module_and_optimizers(self, module: nn.Module, optimizers: list, scheduler: Any = None) -> tuple:
         config, sections = self.config, self.config.sections
-        accumulates = (hosts.accumulation(config, self.world_size, None, None, "the script") or 1) > 1
+        accumulates = (adapter.accumulation(config, self.world_size, None, None, "the script") or 1) > 1
         if config.gradient_clipping or accumulates or sections.optimizer or sections.scheduler:
             raise ValueError(
                 f"{config.source or 'The ZeRO config'} sets clipping, accumulation, an optimizer or a scheduler, but "
@@ -54,11 +54,11 @@ class FabricMixin(CommonMixin):
         return module, optimizers, scheduler
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        hosts.add_optimizer(optimizer)  # If its model is set up later, the first step converts it.
+        adapter.add_optimizer(optimizer)  # If its model is set up later, the first step converts it.
         return optimizer
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
-        engine = hosts.engine_of(module)
+        engine = adapter.engine_of(module)
         return engine.full_state_dict() if engine else super().get_module_state_dict(module)
 
     def save_checkpoint(
@@ -86,7 +86,7 @@ class FabricMixin(CommonMixin):
     def load_checkpoint(self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None) -> dict:
         checkpoint = self._open(path, weights_only)
         if checkpoint is None:
-            hosts.Checkpoint.refuse_deepspeed(path)
+            adapter.refuse_deepspeed(path)
             return super().load_checkpoint(path, state, strict, weights_only=weights_only)
         if isinstance(state, nn.Module | Optimizer):
             raise checkpoint.mismatch("is a sharded checkpoint. Use fabric.load(path, {name: object}), not load_raw().")
@@ -113,7 +113,7 @@ class FabricMixin(CommonMixin):
             else:
                 state[key] = saved.pop(key)
         if checkpoint.own is not None and any(isinstance(value, Optimizer) for value in wanted.values()):
-            hosts.set_random_state(checkpoint.own, self.root_device)
+            adapter.set_random_state(checkpoint.own, self.root_device)
         return saved
 
 

@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from zero_core import hosts
+from zero_core import adapter
 
 _BASE = "plain-zero base"  # This key carries an adapter-only checkpoint's fingerprints from one function to the other.
 
@@ -26,10 +26,10 @@ def _reading_folders(stock: Callable) -> Callable:
     @functools.wraps(stock)
     def load(path: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
         if isinstance(path, str | os.PathLike):
-            hosts.wait_for_saves()
-            hosts.Checkpoint.refuse_deepspeed(path)
+            adapter.wait_for_saves()
+            adapter.refuse_deepspeed(path)
             if os.path.isdir(os.path.expanduser(path)):
-                checkpoint, base = hosts.Checkpoint.read_alone(path, map_location, trusted=weights_only is False)
+                checkpoint, base = adapter.read_alone(path, map_location, trusted=weights_only is False)
                 if base:
                     checkpoint = checkpoint | {_BASE: (path, base)}
                 return checkpoint
@@ -49,7 +49,7 @@ def _keeping_the_base(stock: Callable) -> Callable:
         # The module has the frozen weights from its constructor, and Lightning offers no hook between the two calls.
         def load_with_base(module: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
             if state is checkpoint["state_dict"]:
-                state = hosts.Checkpoint.with_base(path, module, state, base)
+                state = adapter.with_base(path, module, state, base)
             return load_state_dict(module, state, *args, **kwargs)
 
         with _overriding(cls, "load_state_dict", load_with_base):

@@ -9,7 +9,8 @@ import torch
 from torch.optim import Optimizer
 
 import zero_core
-from zero_core import hosts
+from zero_core import adapter
+from zero_core.adapter import deepspeed_files
 
 from ._common import CommonMixin
 
@@ -18,7 +19,7 @@ class TrainerMixin(CommonMixin):
     """ZeRO for the Trainer. Takes any field of `ZeroConfig`; docs/lightning.md describes the other arguments."""
 
     engine: zero_core.Engine | None = None  # while the model is sharded
-    _checkpoint: hosts.Checkpoint | None = None
+    _checkpoint: adapter.Checkpoint | None = None
     _saving: Future | None = None
     _failed = _skipped = False
     model: Any
@@ -52,8 +53,8 @@ class TrainerMixin(CommonMixin):
     def _apply_config(self, trainer: Any) -> None:
         config, script = self.config, "the Trainer"
         steps = trainer.accumulate_grad_batches if trainer.accumulate_grad_batches != 1 else None
-        steps = hosts.accumulation(config, self.world_size, steps, None, script) or 1
-        clip = hosts.agreed(
+        steps = adapter.accumulation(config, self.world_size, steps, None, script) or 1
+        clip = adapter.agreed(
             "Gradient clipping", config.gradient_clipping, config.source, trainer.gradient_clip_val, script
         )
         if not self.lightning_module.automatic_optimization and (clip or steps > 1):
@@ -77,7 +78,7 @@ class TrainerMixin(CommonMixin):
         else:
             params = [param for param in self.lightning_module.parameters() if param.requires_grad]
             self.optimizers, self.lr_scheduler_configs = (
-                [hosts.build_optimizer(sections.optimizer, params, {}, config.source)],
+                [deepspeed_files.build_optimizer(sections.optimizer, params, {}, config.source)],
                 [],
             )
         if sections.scheduler is not None:
@@ -88,7 +89,7 @@ class TrainerMixin(CommonMixin):
                 )
             optimizer = self.optimizers[0]
             script = {"total_num_steps": trainer.estimated_stepping_batches, "warmup_max_lr": optimizer.defaults["lr"]}
-            scheduler = hosts.WarmupSchedule(optimizer, sections.scheduler, script, config.source)
+            scheduler = deepspeed_files.WarmupSchedule(optimizer, sections.scheduler, script, config.source)
             self.lr_scheduler_configs = [self._import("utilities.types").LRSchedulerConfig(scheduler, interval="step")]
 
     def tensor_init_context(self, empty_init: bool | None = None) -> contextlib.AbstractContextManager:
@@ -109,10 +110,10 @@ class TrainerMixin(CommonMixin):
         """Leaves a plain model on the CPU, as DDP does. After an error, or if it would not fit, it stays sharded."""
         module = self.lightning_module
         if not self._failed:
-            hosts.wait_for_saves()
-            if self.engine is None or hosts.detach_if_room(self.engine, torch.device("cpu")):
+            adapter.wait_for_saves()
+            if self.engine is None or adapter.detach_if_room(self.engine, torch.device("cpu")):
                 self.engine = None
-        optimizers, self._optimizers = self._optimizers, []  # their state stays where it is, in pieces
+        optimizers, self._optimizers = self._optimizers, []  # their state stays where it is, in shards
         if self.engine is not None:
             self._lightning_module = None  # likewise
         try:
@@ -126,7 +127,7 @@ class TrainerMixin(CommonMixin):
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         output = super().training_step(*args, **kwargs)
         self._skipped = output is None and self.world_size > 1 and self.lightning_module.automatic_optimization
-        return hosts.empty_loss(self.engine) if self._skipped else output  # type: ignore[arg-type]
+        return adapter.empty_loss(self.engine) if self._skipped else output  # type: ignore[arg-type]
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
@@ -169,7 +170,7 @@ class TrainerMixin(CommonMixin):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         self._checkpoint = self._open(checkpoint_path, weights_only)
         if self._checkpoint is None:
-            hosts.Checkpoint.refuse_deepspeed(checkpoint_path)
+            adapter.refuse_deepspeed(checkpoint_path)
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
         if "state_dict" not in self._checkpoint.state:
             raise self._checkpoint.mismatch("was not saved by a Trainer. Load it the way it was saved.")
@@ -191,5 +192,5 @@ class TrainerMixin(CommonMixin):
                 self._checkpoint.check_optimizer(optimizer, state, [self.lightning_module])
                 self._checkpoint.load_optimizer(optimizer, state, [self.lightning_module])
         if self._checkpoint is not None and self._checkpoint.own is not None:
-            hosts.set_random_state(self._checkpoint.own, self.root_device)
+            adapter.set_random_state(self._checkpoint.own, self.root_device)
         self._checkpoint = None

@@ -1,6 +1,6 @@
 """ZeRO for plain PyTorch: `shard(model, optimizer, stage=2)`, then train as before."""
 
-from ._errors import ZeroError
+from ._base.errors import ZeroError
 from .config import ZeroConfig
 from .engine import Engine, shard
 

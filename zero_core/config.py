@@ -11,10 +11,10 @@ import torch.distributed as dist
 from annotated_types import Ge, Gt, Interval, Predicate
 from torch.distributed.device_mesh import DeviceMesh
 
+from ._base.validation import expected, validate
 from ._settings import _deepspeed
 from ._settings._sections import Sections
 from ._settings._text_files import suggestion
-from ._validation import expected, validate
 
 
 def _is_float_dtype(dtype: torch.dtype | None) -> bool:

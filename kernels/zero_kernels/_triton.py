@@ -1,7 +1,7 @@
 """Triton kernels that walk a table of tensors, so that one launch serves any number of them.
 
 A table has one row a tensor: 64-bit words (first block, length, addresses), then fp32 settings. Each program finds
-its row by binary search on the first word. Tables go up from pinned memory, so the host never waits.
+its row by binary search on the first word. Tables go up from pinned memory, so the CPU never waits.
 """
 
 import logging

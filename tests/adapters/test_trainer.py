@@ -15,7 +15,7 @@ from tests.support.accelerate_runs import history, new_model, reset, trainer_for
 from tests.support.harness import assert_same
 from tests.support.llamas import llama
 from tests.support.ranks import DEVICE
-from zero_core import ZeroError, hosts
+from zero_core import ZeroError, adapter
 
 SHORT = {"max_steps": 2, "gradient_accumulation_steps": 1, "save_steps": 1, "eval_steps": 1}
 
@@ -113,14 +113,14 @@ def test_the_best_adapters_come_back_at_full_precision(stage, tmp_path):
 def test_a_frozen_base_is_not_gathered(setup, tmp_path):
     trainer, gathered = trainer_for(ZeroPlugin(3), model_for(setup, tmp_path), tmp_path), []
     trainer.accelerator.prepare(trainer.model)
-    stored_state_dict = hosts.stored_state_dict
+    stored_state_dict = adapter.stored_state_dict
 
     def recording(engine, keep, wanted):
         gathered.extend(filter(wanted, engine.model.state_dict(keep_vars=True)))
         return stored_state_dict(engine, keep, wanted)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hosts, "stored_state_dict", recording)
+        patch.setattr(adapter, "stored_state_dict", recording)
         trainer.save_model()
     trainer.accelerator.wait_for_everyone()
     assert gathered and all("lora_" in name or "modules_to_save" in name for name in gathered)
@@ -262,7 +262,7 @@ def test_reference_log_probs_are_precomputed_on_the_sharded_model(method, with_l
     results = []
     for stage in (3, 0):
         trainer = trl_trainer(method, stage, tmp_path, with_lora, precompute_ref_log_probs=True)
-        assert (hosts.engine_of(trainer.model) is not None) == (stage == 3)
+        assert (adapter.engine_of(trainer.model) is not None) == (stage == 3)
         trainer.train()
         results.append([history(trainer), trainer.model.state_dict()])
     assert_same(*results, 2e-5)

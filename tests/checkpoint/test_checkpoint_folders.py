@@ -13,8 +13,8 @@ import torch
 from tests.support.checkpoint_cases import FIXTURE, on_rank_0, snapshot, trained, write_like_deepspeed
 from tests.support.harness import assert_same
 from zero_core import ZeroError
-from zero_core._checkpoint import _folder, _write
-from zero_core._checkpoint._folder import Destination
+from zero_core._checkpoint import save, write
+from zero_core._checkpoint.folder import Destination, _own_manifest
 from zero_core._commands._cli import main as command
 
 
@@ -62,7 +62,7 @@ def interrupted_save(folder, point, interruption):
 
 
 def assert_whole_and_tidy(folder):
-    data = _folder._own_manifest(folder)["data"]
+    data = _own_manifest(folder)["data"]
     assert sorted(contents(folder.parent)) == [
         f"last{name}" for name in ("", "/checkpoint.json", f"/{data}", f"/{data}/rank0.pt", f"/{data}/shared.pt")
     ]
@@ -71,7 +71,7 @@ def assert_whole_and_tidy(folder):
 @pytest.mark.parametrize("before", ["nothing", "a checkpoint", "a file"])
 @pytest.mark.parametrize("event", ["another save", "a kill"])
 def test_a_save_that_is_interrupted_at_any_file_operation(before, event, tmp_path, monkeypatch):
-    monkeypatch.setattr(_folder, "sync", lambda path: None)
+    monkeypatch.setattr("zero_core._checkpoint.folder.sync", lambda path: None)
 
     def kill():
         raise Killed
@@ -86,7 +86,7 @@ def test_a_save_that_is_interrupted_at_any_file_operation(before, event, tmp_pat
             break
         if event == "a kill":
             if before == "a checkpoint":
-                assert len(os.listdir(folder / _folder._own_manifest(folder)["data"])) == 2
+                assert len(os.listdir(folder / _own_manifest(folder)["data"])) == 2
             assert small_save(folder)
             for guard in folder.parent.glob("last.replaced-*"):
                 assert guard.stat().st_size == 0
@@ -99,10 +99,10 @@ def test_a_save_that_is_interrupted_at_any_file_operation(before, event, tmp_pat
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("exists", [False, True])
 def test_the_job_that_is_overtaken_is_refused_on_all_ranks(exists, asynchronous, tmp_path):
-    (engine, _), folder, real = trained(steps=1), tmp_path / "last", _write._manifest
+    (engine, _), folder, real = trained(steps=1), tmp_path / "last", save.manifest_of
     if exists:
         engine.save(folder)
-    overtaken = mock.patch.object(_write, "_manifest", lambda *args: (real(*args), small_save(folder))[0])
+    overtaken = mock.patch.object(save, "manifest_of", lambda *args: (real(*args), small_save(folder))[0])
     with overtaken, pytest.raises(ZeroError, match="another job began to save there"):
         engine.save(folder, asynchronous=asynchronous)
         engine.load(folder)
@@ -149,8 +149,8 @@ def test_a_users_file_that_is_in_the_way_is_refused_by_name(name, tmp_path):
 
 @pytest.mark.ranks(2)
 def test_a_folder_that_appears_during_a_background_save_keeps_its_files(tmp_path):
-    (engine, _), gate, real = trained(), threading.Event(), _write.save_file
-    with mock.patch.object(_write, "save_file", lambda *args: gate.wait(30) and real(*args)):
+    (engine, _), gate, real = trained(), threading.Event(), write.save_file
+    with mock.patch.object(write, "save_file", lambda *args: gate.wait(30) and real(*args)):
         engine.save(tmp_path / "a", extra=7, asynchronous=True)
         on_rank_0(lambda: ((tmp_path / "a").mkdir(), (tmp_path / "a/tokenizer.json").write_text("mine")))
         gate.set()

@@ -30,7 +30,7 @@ from tests.support.harness import Run, Tower, adamw, assert_same
 from tests.support.optimizer_cases import MAKERS
 from tests.support.ranks import DEVICE
 from zero_core import ZeroError
-from zero_core._checkpoint import _write
+from zero_core._checkpoint import write
 
 
 @pytest.mark.ranks(3)
@@ -126,8 +126,8 @@ def test_adapter_only(base, tmp_path):
 @pytest.mark.ranks(2)
 def test_asynchronous_save_holds_the_state_of_its_start(tmp_path):
     engine, optimizer = trained(3)
-    before, gate, real = snapshot(engine, optimizer), threading.Event(), _write.save_file
-    with mock.patch.object(_write, "save_file", lambda *args: gate.wait(30) and real(*args)):
+    before, gate, real = snapshot(engine, optimizer), threading.Event(), write.save_file
+    with mock.patch.object(write, "save_file", lambda *args: gate.wait(30) and real(*args)):
         pending = engine.save(tmp_path / "a", asynchronous=True)
         train(engine.model, optimizer, range(3))
         assert not pending.done() and not (tmp_path / "a").exists()
@@ -146,10 +146,10 @@ def test_a_full_disk_on_one_rank_is_raised_on_all_and_loses_nothing(name, asynch
     before, files = snapshot(engine, optimizer), sorted(tmp_path.rglob("*"))
     train(engine.model, optimizer, [2])
     full = (
-        mock.Mock(side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))) if dist.get_rank() else _write.save_file
+        mock.Mock(side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))) if dist.get_rank() else write.save_file
     )
     message = r"Nothing was saved.*\(rank 1\): OSError.*No space left"
-    with mock.patch.object(_write, "save_file", full), pytest.raises(ZeroError, match=message):
+    with mock.patch.object(write, "save_file", full), pytest.raises(ZeroError, match=message):
         engine.save(tmp_path / name, asynchronous=asynchronous)
         engine.save(tmp_path / "next")  # where the error of a background save comes out
     engine.load(tmp_path / "old")
@@ -172,7 +172,7 @@ def save_and_die(folder, victim, point):
                 os.kill(os.getpid(), signal.SIGKILL)
 
     sys.setprofile(count)
-    with mock.patch.object(_write, "_FILE_BYTES", 3000):
+    with mock.patch.object(write, "_FILE_BYTES", 3000):
         engine.save(folder / "old", extra=3)
         engine.save(folder / "new", extra=3)
     sys.setprofile(None)

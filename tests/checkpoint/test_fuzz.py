@@ -29,7 +29,7 @@ from accelerate_zero._yaml import read_yaml
 from tests.support import budget, ranks
 from tests.support.harness import Run, adamw, assert_same, settings_for
 from zero_core import ZeroConfig, ZeroError
-from zero_core._checkpoint import _format
+from zero_core._checkpoint import format as checkpoint_format
 from zero_core._commands import _cli
 from zero_core._settings import _deepspeed, _sections
 from zero_core._settings._loss_scaler import LossScaler
@@ -358,11 +358,11 @@ def damaging(original, stage):
 
 @contextlib.contextmanager
 def editing_manifest(folder, reseal=True):
-    path = folder / _format.MANIFEST
+    path = folder / checkpoint_format.MANIFEST
     manifest = json.loads(path.read_text())
     checksum = manifest.pop("crc32")
     yield manifest
-    path.write_text(json.dumps(manifest | {"crc32": _format._checksum(manifest) if reseal else checksum}))
+    path.write_text(json.dumps(manifest | {"crc32": checkpoint_format._checksum(manifest) if reseal else checksum}))
 
 
 stages = st.sampled_from([2, 3])
@@ -381,9 +381,9 @@ def test_checkpoint_with_a_damaged_file(original, number, damage, position, stag
             shutil.copy(files[number - 1], path)
         elif damage == "cut":  # before its checksum was taken
             path.write_bytes(content[: position % len(content)])
-            if path.name != _format.MANIFEST:
+            if path.name != checkpoint_format.MANIFEST:
                 with editing_manifest(folder) as manifest:
-                    manifest["files"][path.relative_to(folder).as_posix()] = _format.describe_file(path)
+                    manifest["files"][path.relative_to(folder).as_posix()] = checkpoint_format.describe_file(path)
         elif damage != "gone":
             path.write_bytes(spliced(content, damage))
 

@@ -12,7 +12,7 @@ import zero_core
 from tests.support.harness import Tower, adamw
 from tests.support.llamas import llama
 from tests.support.ranks import DEVICE
-from zero_core import _collectives
+from zero_core._comm import communicator
 
 
 @contextlib.contextmanager
@@ -28,8 +28,8 @@ def counting():
         (dist, "all_to_all_single", lambda _, tensor, **__: tensor.nbytes * (world - 1) / world),
         (dist, "isend", lambda tensor, **_: tensor.nbytes),
         (dist, "all_reduce", lambda tensor, **_: 2 * tensor.nbytes * (world - 1) / world),
-        (_collectives, "_all_gather", lambda _, shard, **__: shard.nbytes * (world - 1)),
-        (_collectives, "_reduce_scatter", lambda shard, *_, **__: shard.nbytes * (world - 1)),
+        (communicator, "_all_gather", lambda _, shard, **__: shard.nbytes * (world - 1)),
+        (communicator, "_reduce_scatter", lambda shard, *_, **__: shard.nbytes * (world - 1)),
     ]
 
     def counted(real, size):

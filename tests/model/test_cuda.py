@@ -81,7 +81,7 @@ def test_state_that_comes_in_early_does_not_raise_the_peak():
         torch.cuda.reset_peak_memory_stats()
         model(x).square().mean().backward()
         peaks.append(torch.cuda.max_memory_allocated())
-        early.append(engine._owner.runtime.offload(x.device).stock._held)
+        early.append(engine._services.offloading.prefetchers[x.device]._held)
         optimizer.step()
         optimizer.zero_grad()
     assert early[0] == 0 and early[-1] > 2**24 and peaks[-1] <= peaks[0] + 2**20

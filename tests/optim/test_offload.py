@@ -1,6 +1,7 @@
 """Offloading. Without a GPU the same code runs, between two kinds of CPU memory and over a slow link."""
 
 import contextlib
+import itertools
 import os
 from unittest import mock
 
@@ -17,9 +18,14 @@ from lightning_zero import ZeroStrategy
 from tests.support import accelerate_runs, checkpoint_cases, lightning_runs, loops, optimizer_cases, precision_cases
 from tests.support.harness import Run, Tower, adamw, assert_same, compare, offloading, settings_for
 from tests.support.loops import NAMES
+from tests.support.probes import buckets_of
 from tests.support.ranks import DEVICE
 from tests.support.slow_link import slow_link
-from zero_core import ZeroConfig, ZeroError, _estimate, _host, _offload, _streams
+from zero_core import ZeroConfig, ZeroError
+from zero_core._model import estimate
+from zero_core._optim.offloaded_update import OffloadedUpdate
+from zero_core._storage import machine, pinned
+from zero_core._storage.streams import CopyStream, Event
 
 BOTH = {"offload_optimizer": True, "offload_params": True}
 
@@ -98,7 +104,7 @@ def test_the_result_is_the_resident_one_bit_for_bit_whoever_takes_a_batch(settin
         for step in range(4):
             for _ in range(1 + step % 2):
                 if DEVICE == "cuda":
-                    torch.cuda._sleep(5_000_000)  # the host runs ahead
+                    torch.cuda._sleep(5_000_000)  # the CPU runs ahead
                 model(run.batch(7, 301)).float().square().mean().backward()
             torch._foreach_mul_([param.grad for param in model.parameters()], torch.tensor(0.7, device=DEVICE))
             model.head.weight.data[step] = 0.25
@@ -108,9 +114,9 @@ def test_the_result_is_the_resident_one_bit_for_bit_whoever_takes_a_batch(settin
         return run.records
 
     def counted(name):
-        return mock.patch.object(_offload.Offload, name, autospec=True, side_effect=getattr(_offload.Offload, name))
+        return mock.patch.object(OffloadedUpdate, name, autospec=True, side_effect=getattr(OffloadedUpdate, name))
 
-    lagging = mock.patch.object(_streams.Mark, "reached", side_effect=[True, False, False, False, False] * 10_000)
+    lagging = mock.patch.object(Event, "reached", side_effect=[True, False, False, False, False] * 10_000)
     with slow_link(batch=20_000), lagging, counted("_run_on_cpu") as cpu, counted("_run_on_device") as device:
         offloaded = result(**settings)
     assert cpu.call_count > 5 and device.call_count > 5
@@ -119,39 +125,39 @@ def test_the_result_is_the_resident_one_bit_for_bit_whoever_takes_a_batch(settin
 
 @pytest.mark.ranks(1)
 def test_state_comes_in_during_a_steps_last_backward_and_goes_at_the_next_forward():
-    def stocked():
-        return sum(len(shelf.state) + len(shelf.gradients) for shelf in stock._shelves.values())
+    def prefetched():
+        return sum(len(copies.state) + len(copies.gradients) for copies in prefetcher._copies.values())
 
     with slow_link(batch=100):  # several batches to a tensor, so that writing one back must not void the others
         run = Run(settings_for(2, offload_optimizer=True))
         model, optimizer = run.start()
-        stock, counts = run.engines[model]._owner.runtime.offload(model.head.weight.device).stock, []
+        prefetcher, counts = run.engines[model]._services.offloading.prefetchers[model.head.weight.device], []
         for backwards in (2, 2, 3):
             for _ in range(backwards):
                 loss = run.loss(model)
-                assert not stocked()
+                assert not prefetched()
                 loss.backward()
-                counts.append(stocked())
-            taken, take = [], stock.take
-            idle = mock.patch.object(_streams.Mark, "reached", return_value=True)
-            spy = mock.patch.object(stock, "take", lambda *args: taken.append(take(*args)) or taken[-1])  # noqa: B023
+                counts.append(prefetched())
+            taken, take = [], prefetcher.take
+            idle = mock.patch.object(Event, "reached", return_value=True)
+            spy = mock.patch.object(prefetcher, "take", lambda *args: taken.append(take(*args)) or taken[-1])  # noqa: B023
             with idle, spy:
                 optimizer.step()
-            assert not stocked() and sum(copy is not None for copy in taken) == counts[-1]
+            assert not prefetched() and sum(copy is not None for copy in taken) == counts[-1]
     assert [bool(count) for count in counts] == [False, False, False, True, False, True, True]
 
 
 @pytest.mark.ranks(1)
 def test_only_weights_that_were_written_to_go_out_for_the_cpu():
-    with slow_link(), mock.patch.object(_offload.Offload, "_run_on_device", return_value=False):
+    with slow_link(), mock.patch.object(OffloadedUpdate, "_run_on_device", return_value=False):
         run = Run(settings_for(2, offload_optimizer=True, param_dtype=torch.bfloat16))
         model, optimizer = run.start()
         run.train(model, optimizer, 1)
-        outward, sent = run.engines[model]._owner.runtime.offload(model.head.weight.device).outward, []
+        to_cpu, sent = run.engines[model]._services.offloading.streams[model.head.weight.device].to_cpu, []
         for write in (False, True, False):
             if write:
                 model.head.weight.data[0, 0] = 5
-            with mock.patch.object(outward, "copy", wraps=outward.copy) as copy:
+            with mock.patch.object(to_cpu, "copy", wraps=to_cpu.copy) as copy:
                 run.train(model, optimizer, 1)
             sent.append(sum(len(call.args[0]) for call in copy.call_args_list))
     assert sent[0] == sent[2] == 0 and 0 < sent[1] < 1100 and model.head.weight[0, 0] > 4.8
@@ -161,7 +167,7 @@ def test_only_weights_that_were_written_to_go_out_for_the_cpu():
 def test_a_device_without_room_leaves_the_update_to_the_cpu():
     def program(run):
         model, optimizer = run.start()
-        with mock.patch.object(_streams.Link, "fetch", side_effect=torch.OutOfMemoryError) as fetch:
+        with mock.patch.object(CopyStream, "fetch", side_effect=torch.OutOfMemoryError) as fetch:
             run.train(model, optimizer)
         assert fetch.call_count == (3 if run.engines else 0)
 
@@ -180,11 +186,11 @@ def test_frozen_weights_are_copied_back_only_when_written():
     model = get_peft_model(Tower(), LoraConfig(r=2, target_modules=["up"])).to(DEVICE)
     optimizer, head = adamw(p for p in model.parameters() if p.requires_grad), model.base_model.model.head
     engine = zero_core.shard(model, optimizer, **settings_for(3, offload_params=True))
-    streamed = [bucket for unit in engine._owner.units.values() for bucket in unit.buckets if bucket.streamed]
-    versions = [bucket.shard._version for bucket in streamed]
+    streamed = [bucket for bucket in buckets_of(engine) if bucket.kind.streamed]
+    versions = [bucket.weights.shard._version for bucket in streamed]
     Run({}).train(model, optimizer)
-    assert streamed and not any(bucket.trainable for bucket in streamed)
-    assert versions == [bucket.shard._version for bucket in streamed]
+    assert streamed and not any(bucket.kind.trainable for bucket in streamed)
+    assert versions == [bucket.weights.shard._version for bucket in streamed]
     head.weight.data.fill_(3)
     Run({}).train(model, optimizer, 1)
     assert head.weight.eq(3).all()
@@ -215,14 +221,14 @@ def test_a_gradient_that_the_user_keeps_is_not_overwritten():
 @contextlib.contextmanager
 def offload_allocations():
     """Yields a list that gets a weak reference to each storage made for offloading, and its size."""
-    allocations, allocate = [], _host.zeros
+    allocations, allocate = [], pinned.zeros
 
     def noted(*arguments):
         tensor = allocate(*arguments)
         allocations.append((StorageWeakRef(tensor.untyped_storage()), tensor.nbytes))
         return tensor
 
-    with mock.patch.object(_host, "zeros", noted):
+    with mock.patch.object(pinned, "zeros", noted):
         yield allocations
 
 
@@ -242,7 +248,7 @@ def offload_allocations():
 def test_memory_is_where_the_estimate_says(settings, lora):
     model, config = Tower(6, 256), ZeroConfig(param_dtype=torch.bfloat16, device=DEVICE, **settings)
     model = get_peft_model(model.bfloat16(), LoraConfig(r=64, target_modules=["up"])) if lora else model
-    expected = _estimate.model_state(model, config, torch.distributed.get_world_size())
+    expected = estimate.model_state(model, config, torch.distributed.get_world_size())
     optimizer = adamw(p for p in model.parameters() if p.requires_grad)
     with offload_allocations() as allocations:
         engine = zero_core.shard(model, optimizer, config=config)
@@ -250,15 +256,16 @@ def test_memory_is_where_the_estimate_says(settings, lora):
         optimizer.step()
     for kind, by_device in engine.memory().items():
         total = sum(by_device.values())
-        assert total == pytest.approx(expected["host", kind] + expected["device", kind], rel=0.03), kind
+        assert total == pytest.approx(expected["cpu", kind] + expected["device", kind], rel=0.03), kind
         if DEVICE != "cpu":
-            assert by_device.get("cpu", 0) == pytest.approx(expected["host", kind], rel=0.03, abs=200), kind
+            assert by_device.get("cpu", 0) == pytest.approx(expected["cpu", kind], rel=0.03, abs=200), kind
     # Without a GPU every tensor reports the CPU, so only its allocator tells whether it was offloaded.
     # The buffers through which the update passes weights are working memory, which this estimate leaves out.
-    buffers = engine._owner.runtime.offload(next(model.parameters()).device)._buffers
+    update = engine._services.offloading.updates[next(model.parameters()).device]
+    buffers = [buffer.block for buffer in itertools.islice(update._buffers, 100)]
     working = {StorageWeakRef(buffer.block.untyped_storage()) for buffer in buffers if buffer.block is not None}
     offloaded = sum(size for storage, size in allocations if not storage.expired() and storage not in working)
-    planned = sum(size for (place, _), size in expected.items() if place == "host")
+    planned = sum(size for (place, _), size in expected.items() if place == "cpu")
     assert offloaded == pytest.approx(planned, rel=0.03)
 
 
@@ -283,7 +290,7 @@ def test_a_job_that_cannot_fit_is_refused_before_anything_changes():
 
     model = Tower(2, 256).to(DEVICE)
     engine, optimizer = zero_core.shard(model, offload_optimizer=True), adamw(model.parameters())
-    with mock.patch.object(_host, "free_memory", return_value=0), pytest.raises(ZeroError, match=r"optimizer 0\.0"):
+    with mock.patch.object(machine, "free_memory", return_value=0), pytest.raises(ZeroError, match=r"optimizer 0\.0"):
         engine.add_optimizer(optimizer)
     assert "step" not in vars(optimizer)
 
@@ -322,8 +329,8 @@ def test_ranks_share_the_cores_during_a_step():
     run, seen = Run(settings_for(2, offload_optimizer=True)), set()
     model, optimizer = run.start()
     spy = mock.patch.object(zero_kernels, "adam_", side_effect=lambda _: seen.add(torch.get_num_threads()))
-    only_cpu = mock.patch.object(_offload.Offload, "_run_on_device", return_value=False)
-    with spy, only_cpu, mock.patch.object(_host, "_cores", return_value=(12, 12)):
+    only_cpu = mock.patch.object(OffloadedUpdate, "_run_on_device", return_value=False)
+    with spy, only_cpu, mock.patch.object(machine, "_cores", return_value=(12, 12)):
         run.train(model, optimizer, 1)
         with mock.patch.dict(os.environ, PLAIN_ZERO_THREADS="3"):
             run.train(model, optimizer, 1)

@@ -17,6 +17,7 @@ from tests.support.harness import WIDTH, Run, Tower, adamw, assert_same, compare
 from tests.support.probes import warnings_of
 from tests.support.ranks import DEVICE
 from zero_core import ZeroConfig, ZeroError
+from zero_core._params.bucket import Bucket
 
 STAGES = pytest.mark.parametrize("stage", [2, 3])
 
@@ -172,7 +173,7 @@ def test_all_ranks_raise_if_one_runs_out_of_memory_in_the_step(stage, where, tmp
         if run.engines:
             run.engines[model].save(tmp_path / "before")
             model(torch.ones(WIDTH, device=DEVICE)).sum().backward()
-            target = {"state": (type(next(iter(run.engines[model]._owner.slots)).bucket), "new_state")}.get(where)
+            target = {"state": (Bucket, "zeros_like_master")}.get(where)
             with contextlib.ExitStack() as failing:
                 if run.rank == 1:
                     failing.enter_context(mock.patch.object(*target or (zero_kernels, "adam_"), runs_out))

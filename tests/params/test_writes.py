@@ -11,7 +11,7 @@ from torch import nn
 
 import zero_core
 from tests.support.harness import WIDTH, Run, Tower, assert_same, compare, live_bytes, settings_for
-from tests.support.probes import warnings_of
+from tests.support.probes import buckets_of, warnings_of
 from tests.support.programs import EDITS
 from tests.support.ranks import DEVICE
 
@@ -95,7 +95,7 @@ def test_writes_made_alike_on_all_ranks_keep_no_whole_copy():
     for param in model.parameters():
         param.mul_(0.5)
     model(x)
-    writes = [slot.bucket.writes for slot in run.engines[model]._owner.slots]
+    writes = [bucket.writes for bucket in buckets_of(run.engines[model])]
     assert not any(tracker.diverged for tracker in writes) and live_bytes() <= before + 2048
 
 
@@ -113,8 +113,8 @@ def test_where_ranks_still_differ_at_the_step_each_owner_wins_with_one_warning(s
 
     (message,) = warnings_of(write_and_step)
     assert "different values to blocks.1.up.weight. " in message
-    place = next(slot.place for slot in run.engines[model]._owner.slots if slot.name == "blocks.1.up.weight")
-    owners = torch.cat([torch.full((place.numel,), float(rank))[place.piece(rank)] for rank in range(run.world)])
+    layout = next(each.layout for each in run.engines[model]._params.zparams if each.name == "blocks.1.up.weight")
+    owners = torch.cat([torch.full((layout.numel,), float(rank))[layout.owned_by(rank)] for rank in range(run.world)])
     assert_same(model.blocks[1].up.weight.detach().float().flatten(), owners, 0)
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import zero_core
-from zero_core import _fence
+from zero_core._comm import fence
 
 dist.init_process_group("gloo")
 model = torch.nn.Linear(7, 7)
@@ -22,5 +22,5 @@ for thread in map(int, os.listdir("/proc/self/task")):
         os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
 atexit._clear()  # the others would lend the GIL by chance
 atexit.register(sum, range(5_000_000))  # runs last, and keeps the GIL while a thread comes to ask for it
-atexit.register(_fence._at_exit)
+atexit.register(fence._at_exit)
 print("trained", flush=True)

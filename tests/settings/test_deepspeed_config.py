@@ -16,7 +16,7 @@ from accelerate_zero._launch import _normalised
 from accelerate_zero._plugin import launch_settings
 from accelerate_zero._yaml import read_yaml
 from tests.support.harness import Tower
-from zero_core import ZeroConfig, ZeroError, hosts
+from zero_core import ZeroConfig, ZeroError, adapter
 from zero_core._settings import _deepspeed
 
 TEXT = """{
@@ -145,7 +145,7 @@ def test_shard_refuses_what_only_a_framework_applies():
 
 
 def scaler_for(**fp16):
-    return hosts.LossScaler("cpu", **ZeroConfig.from_deepspeed({"fp16": fp16}).sections.scaler)
+    return adapter.deepspeed_files.LossScaler("cpu", **ZeroConfig.from_deepspeed({"fp16": fp16}).sections.scaler)
 
 
 def scales(scaler, steps):
@@ -207,7 +207,7 @@ def test_the_state_of_torchs_scaler_loads_and_ours_loads_into_it():
     ],
 )
 def test_check_grad_overflow_reaches_the_engine(bf16, skips):
-    config = hosts.for_engine(ZeroConfig.from_deepspeed({"bf16": bf16}), "bf16", torch.device("cpu"))
+    config = adapter.for_engine(ZeroConfig.from_deepspeed({"bf16": bf16}), "bf16", torch.device("cpu"))
     assert config.sections.skips_overflow is skips
 
 
@@ -230,7 +230,7 @@ def test_check_grad_overflow_reaches_the_engine(bf16, skips):
 def test_schedules(kind, params, expected):
     section = ZeroConfig.from_deepspeed({"scheduler": {"type": kind, "params": params | {"warmup_num_steps": 4}}})
     optimizer = torch.optim.SGD([torch.ones(1)], lr=2)
-    schedule, rates = hosts.WarmupSchedule(optimizer, section.sections.scheduler, {}, None), []
+    schedule, rates = adapter.deepspeed_files.WarmupSchedule(optimizer, section.sections.scheduler, {}, None), []
     for _ in expected:
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
@@ -278,5 +278,5 @@ def test_text_beyond_ascii_is_read_as_it_was_written(name, encoding, tmp_path):
 
 
 def test_importing_the_core_leaves_the_slow_libraries_for_later():
-    program = "import sys, zero_core.hosts; print({'pydantic', 'huggingface_hub'} & sys.modules.keys())"
+    program = "import sys, zero_core.adapter; print({'pydantic', 'huggingface_hub'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -14,7 +14,7 @@ import lightning_zero
 from lightning_zero._load_from_checkpoint import _overriding
 from tests.support.checkpoint_cases import FIXTURE
 from zero_core import ZeroConfig, ZeroError
-from zero_core._checkpoint import _format
+from zero_core._checkpoint import format as checkpoint_format
 
 
 @pytest.mark.parametrize(
@@ -56,13 +56,15 @@ def test_a_config_keeps_its_values_and_pickles():
     ],
 )
 def test_a_bad_entry_of_the_manifest_is_named(change, message, tmp_path):
-    folder = shutil.copytree(next(FIXTURE.rglob(_format.MANIFEST)).parent, tmp_path / "saved")
-    manifest = _format.read_manifest(folder)
+    folder = shutil.copytree(next(FIXTURE.rglob(checkpoint_format.MANIFEST)).parent, tmp_path / "saved")
+    manifest = checkpoint_format.read_manifest(folder)
     key = next(key for key, entry in manifest["tensors"].items() if entry["chunks"])
     manifest["tensors"][key] |= change
-    (folder / _format.MANIFEST).write_text(json.dumps(manifest | {"crc32": _format._checksum(manifest)}))
+    (folder / checkpoint_format.MANIFEST).write_text(
+        json.dumps(manifest | {"crc32": checkpoint_format._checksum(manifest)})
+    )
     with pytest.raises(ZeroError, match=message) as raised:
-        _format.read_manifest(folder)
+        checkpoint_format.read_manifest(folder)
     assert key in str(raised.value)
 
 

@@ -34,7 +34,7 @@ def test_threads_run_a_stage_3_model_at_once_inside_gathered_and_during_training
 @pytest.mark.ranks(1)
 def test_a_forward_that_waits_for_a_thread_inside_it_is_refused():
     _, model, _ = started(3)
-    impatient = mock.patch("zero_core._threads._PATIENCE", 0.2)
+    impatient = mock.patch("zero_core._comm.threads._PATIENCE", 0.2)
     with ThreadPoolExecutor(1) as pool, impatient, pytest.raises(ZeroError, match="one thread at a time"):
         model(torch.ones(WIDTH, device=DEVICE), through=lambda block, x: pool.submit(block, x).result())
     assert model(torch.ones(WIDTH, device=DEVICE)).isfinite().all()

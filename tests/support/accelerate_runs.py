@@ -16,7 +16,7 @@ from accelerate_zero import ZeroPlugin
 from tests.support.harness import WIDTH, Tower, adamw
 from tests.support.llamas import llama
 from tests.support.ranks import DEVICE
-from zero_core import hosts
+from zero_core import adapter
 
 
 def reset():
@@ -134,5 +134,5 @@ class Job:
         return [self.accelerator.get_state_dict(self.model), state, self.schedule.get_last_lr()]
 
     def wait_for_files(self):
-        hosts.wait_for_saves()
+        adapter.wait_for_saves()
         self.accelerator.wait_for_everyone()

@@ -6,11 +6,15 @@ import torch
 
 import zero_core
 from tests.support.ranks import DEVICE
-from zero_core._runtime import runtime_for
+from zero_core._model.services import services_for
 
 
 def rounds():
-    return runtime_for(zero_core.ZeroConfig(), torch.device(DEVICE)).coordinator.rounds
+    return services_for(zero_core.ZeroConfig(), torch.device(DEVICE)).coordinator.rounds
+
+
+def buckets_of(engine):
+    return list(dict.fromkeys(zparam.bucket for zparam in engine._params.zparams if zparam.bucket))
 
 
 def warnings_of(function):

@@ -18,9 +18,11 @@ from torch.utils.checkpoint import checkpoint
 
 import zero_core
 from tests.support.harness import WIDTH, Run, adamw, assert_same
+from tests.support.probes import buckets_of
 from tests.support.ranks import DEVICE
 from tests.support.slow_link import slow_link
-from zero_core import _torch, hosts
+from zero_core import adapter
+from zero_core._base import modes, torch_tensors
 
 # The model
 
@@ -240,7 +242,7 @@ def _load_one(model, param):
 
 
 def _scale_gathered(model, param):
-    with engine.gathered() if (engine := hosts.engine_of(model)) else contextlib.nullcontext():
+    with engine.gathered() if (engine := adapter.engine_of(model)) else contextlib.nullcontext():
         param.data.mul_(0.8)
 
 
@@ -516,20 +518,22 @@ class Job:
         self.run.barrier()
         self.run.record()
         if self.sharded:
-            hosts.wait_for_saves()
+            adapter.wait_for_saves()
 
 
 def _poison_padding(engine):
     """Nothing may depend on the elements between a bucket's parameters."""
-    with _torch.internal():
-        for bucket in {slot.bucket for slot in engine._owner.slots if slot.bucket and not slot.bucket.pending}:
-            gaps = torch.ones(bucket.numel, dtype=torch.bool)
-            for slot in bucket.slots:
-                gaps[slot.place.offset : slot.place.offset + slot.place.numel] = False
-            flat = None if bucket.writes.watching else bucket.flat  # there it would pass for a write
-            for tensor in (flat, bucket.shard, bucket.master, bucket.fetched):
+    with modes.internal():
+        for bucket in buckets_of(engine):
+            if bucket._gather is not None:
+                continue
+            weights, gaps = bucket.weights, torch.ones(bucket.layout.numel, dtype=torch.bool)
+            for layout in bucket.layout.params:
+                gaps[layout.span] = False
+            flat = None if bucket.writes.watching else weights.flat  # there it would pass for a write
+            for tensor in (flat, weights.shard, weights.master, bucket.writes.fetched):
                 if tensor is not None:
-                    mask = gaps if len(tensor) == len(gaps) else gaps[bucket.own]
+                    mask = gaps if len(tensor) == len(gaps) else gaps[bucket.layout.own]
                     tensor.data.masked_fill_(mask.to(tensor.device), torch.nan)
 
 
@@ -560,7 +564,9 @@ def check(program, folder):
             if not (plain.ambiguous and "did not zero, clip or edit it alike" in str(error)):
                 raise
             expected = expected[: len(sharded.run.records)]
-            hosts.wait_for_saves()
-    tensors = [leaf.flatten() for leaf in _torch.tree_leaves(plain.run.records) if isinstance(leaf, torch.Tensor)]
+            adapter.wait_for_saves()
+    tensors = [
+        leaf.flatten() for leaf in torch_tensors.tree_leaves(plain.run.records) if isinstance(leaf, torch.Tensor)
+    ]
     assert torch.cat(tensors).isfinite().all(), "NaN would pass for any NaN"
     assert_same(sharded.run.records, expected)

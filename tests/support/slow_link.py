@@ -13,8 +13,13 @@ from unittest import mock
 
 import zero_kernels
 from tests.support.ranks import DEVICE
-from zero_core import _collectives, _host, _offload, _runtime, _stock
-from zero_core._streams import Link, Mark
+from zero_core._comm.communicator import Communicator
+from zero_core._model.services import all_services
+from zero_core._optim import state_prefetcher
+from zero_core._optim.offloaded_update import OffloadedUpdate
+from zero_core._storage import layout
+from zero_core._storage.pinned import ReusableBlock
+from zero_core._storage.streams import CopyStream, Event
 
 
 class Streams:
@@ -23,43 +28,43 @@ class Streams:
 
     @property
     def current(self):
-        return getattr(self.local, "link", None)
+        return getattr(self.local, "stream", None)
 
-    def queue(self, link):
-        return self.queues.setdefault(link, deque())
+    def queue(self, stream):
+        return self.queues.setdefault(stream, deque())
 
-    def flush(self, link, mark=None):
+    def flush(self, stream, event=None):
         with self.lock:
-            while self.queue(link) and not (mark and mark.passed):
-                self.queue(link).popleft()()
+            while self.queue(stream) and not (event and event.passed):
+                self.queue(stream).popleft()()
 
-    def mark(self, mark, device):
-        mark.link, mark.passed = self.current, self.current is None
+    def record(self, event, device):
+        event.stream, event.passed = self.current, self.current is None
         if self.current:
-            self.queue(self.current).append(lambda: setattr(mark, "passed", True))
+            self.queue(self.current).append(lambda: setattr(event, "passed", True))
 
-    def synchronize(self, mark):
-        if not getattr(mark, "passed", True):
-            self.flush(mark.link, mark)
+    def synchronize(self, event):
+        if not getattr(event, "passed", True):
+            self.flush(event.stream, event)
 
-    def wait(self, mark):
-        self.queue(self.current).append(lambda: self.synchronize(mark)) if self.current else self.synchronize(mark)
+    def wait(self, event):
+        self.queue(self.current).append(lambda: self.synchronize(event)) if self.current else self.synchronize(event)
 
-    def reached(self, mark):
+    def reached(self, event):
         if self.random.random() < 0.1:
-            self.synchronize(mark)
-        return getattr(mark, "passed", True)
+            self.synchronize(event)
+        return getattr(event, "passed", True)
 
-    def copy(self, link, target, source):
+    def copy(self, stream, target, source):
         """By address, because a real copy does not keep its tensors from being handed out again."""
-        assert link is self.current and target.dtype == source.dtype and target.shape == source.shape
+        assert stream is self.current and target.dtype == source.dtype and target.shape == source.shape
         if self.block_of(target) is not None:
             address, size = target.data_ptr(), target.nbytes
-            self.queue(link).append(lambda: ctypes.memmove(address, source.data_ptr(), size))
+            self.queue(stream).append(lambda: ctypes.memmove(address, source.data_ptr(), size))
         elif (block := self.block_of(source)) is not None:
-            self.queue(link).append(lambda: target.copy_(block))
+            self.queue(stream).append(lambda: target.copy_(block))
         else:
-            self.queue(link).append(lambda: target.copy_(source))
+            self.queue(stream).append(lambda: target.copy_(source))
         return target
 
     def block_of(self, tensor):
@@ -74,25 +79,25 @@ def slow_link(batch=100):
     """With small batches, of which the device takes some and the CPU the others."""
     streams, patch = Streams(), mock.patch.object
     after, take, gather, made = (
-        Link.after,
-        _host.Reusable.take,
-        _collectives.Wire.all_gather_,
-        _offload.Offload.__init__,
+        CopyStream.after,
+        ReusableBlock.take,
+        Communicator.all_gather_,
+        OffloadedUpdate.__init__,
     )
     streams.reusable, adam_ = {}, zero_kernels.adam_
 
     @contextlib.contextmanager
-    def on_link(link, *marks):
+    def on_stream(stream, *events):
         assert streams.current is None
-        streams.local.link = link
+        streams.local.stream = stream
         try:
-            with after(link, *marks):
+            with after(stream, *events):
                 yield
         finally:
-            streams.local.link = None
+            streams.local.stream = None
 
-    def fetch(link, source):  # a kernel follows, which here runs at once
-        streams.flush(link)
+    def fetch(stream, source):  # a kernel follows, which here runs at once
+        streams.flush(stream)
         return source.clone()
 
     def kernel(segments):
@@ -105,38 +110,45 @@ def slow_link(batch=100):
         streams.reusable[reusable.block.data_ptr()] = reusable.block
         return tensor
 
-    def flushed_gather(wire, *flats):
-        if streams.current and wire.world > 1:
+    def flushed_gather(comm, *flats):
+        if streams.current and comm.world > 1:
             streams.flush(streams.current)
-        return gather(wire, *flats)
+        return gather(comm, *flats)
 
-    def helped(offload, device):
-        made(offload, device)
-        offload.device_helps = True
+    def helped(update, *args):
+        made(update, *args)
+        update._device_helps = True
 
     def forget_pipelines():
-        for runtime in _runtime.known_runtimes():
-            runtime.offloads.clear()
+        for services in all_services():
+            for per_device in vars(services.offloading).values():
+                per_device.clear()
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patch(_offload, "_BATCH", batch))
-        stack.enter_context(patch(_stock, "_allocated", side_effect=itertools.count(2**60, -(2**22))))  # it has room
+        stack.enter_context(patch(layout, "BATCH", batch))
+        stack.enter_context(
+            patch(state_prefetcher, "_allocated", side_effect=itertools.count(2**60, -(2**22)))
+        )  # it has room
         if DEVICE == "cpu":
             for cls, name, function in [
-                (Mark, "__init__", lambda mark, device: (streams.mark(mark, device), setattr(mark, "event", None))[0]),
-                (Mark, "wait", lambda mark: streams.wait(mark)),
-                (Mark, "synchronize", lambda mark: streams.synchronize(mark)),
-                (Mark, "reached", lambda mark: streams.reached(mark)),
-                (Link, "after", on_link),
-                (Link, "copy", lambda *args: streams.copy(*args)),
-                (Link, "fetch", fetch),
+                (
+                    Event,
+                    "__init__",
+                    lambda event, device: (streams.record(event, device), setattr(event, "_event", None))[0],
+                ),
+                (Event, "wait", lambda event: streams.wait(event)),
+                (Event, "synchronize", lambda event: streams.synchronize(event)),
+                (Event, "reached", lambda event: streams.reached(event)),
+                (CopyStream, "after", on_stream),
+                (CopyStream, "copy", lambda *args: streams.copy(*args)),
+                (CopyStream, "fetch", fetch),
                 (zero_kernels, "adam_", kernel),
-                (_host.Reusable, "take", noted_take),
-                (_collectives.Wire, "all_gather_", flushed_gather),
-                (_offload.Offload, "__init__", helped),
+                (ReusableBlock, "take", noted_take),
+                (Communicator, "all_gather_", flushed_gather),
+                (OffloadedUpdate, "__init__", helped),
             ]:
                 stack.enter_context(patch(cls, name, function))
             forget_pipelines()
             stack.callback(forget_pipelines)
-            stack.callback(lambda: [streams.flush(link) for link in list(streams.queues)])
+            stack.callback(lambda: [streams.flush(stream) for stream in list(streams.queues)])
         yield

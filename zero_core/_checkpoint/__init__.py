@@ -1,1 +1,5 @@
-"""Checkpoints: a sharded `torch.save` and `torch.load` (`_write`, `_read`), and what goes into them (`_contents`)."""
+"""Checkpoints: a sharded `torch.save` and `torch.load`.
+
+`snapshot` collects what `weights` and `optimizers` give it, and `save` has the ranks `write` that into a `folder`.
+`load` goes the other way, through `read`. `format` describes the files.
+"""

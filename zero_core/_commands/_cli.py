@@ -11,10 +11,10 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from .._checkpoint._export import export, models_in, optimizers_in
-from .._checkpoint._format import is_checkpoint
-from .._checkpoint._read import Files
-from .._errors import ZeroError
+from .._base.errors import ZeroError
+from .._checkpoint.export import export, models_in, optimizers_in
+from .._checkpoint.format import is_checkpoint
+from .._checkpoint.read import Files
 from . import _doctor, _plan
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}

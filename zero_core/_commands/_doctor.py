@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import zero_kernels
 
-from .. import _host
+from .._storage import machine
 
 _PACKAGES = "plain-zero torch triton lightning pytorch-lightning accelerate transformers peft trl bitsandbytes".split()
 
@@ -23,9 +23,9 @@ def report() -> Iterator[tuple[str, str]]:
             yield package, "not installed"
     backends = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
     yield "backends", ", ".join(backends) or "none"
-    free = _host.free_memory()
+    free = machine.free_memory()
     memory = "unknown" if free is None else f"{free / 2**30:.1f} GiB"
-    yield "cpu", f"{_host.threads()} threads, {memory} free; Adam by {zero_kernels.describe(torch.device('cpu'))}"
+    yield "cpu", f"{machine.threads()} threads, {memory} free; Adam by {zero_kernels.describe(torch.device('cpu'))}"
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         kernel = zero_kernels.describe(torch.device("cuda", index))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._errors import ZeroError
-from .._estimate import model_state, working_memory
+from .._base.errors import ZeroError
+from .._model.estimate import model_state, working_memory
 from ..config import ZeroConfig
 
 GIB = 2**30
@@ -74,7 +74,7 @@ def rows(model: nn.Module, dtype: torch.dtype, job: Job) -> Iterator[Row]:
         config = ZeroConfig(param_dtype=dtype).replace(**settings)
         sizes = model_state(model, config, job.gpus, accumulates=job.accumulates)
         state = sum(size for (place, _), size in sizes.items() if place == "device")
-        cpu = sum(size for (place, _), size in sizes.items() if place == "host") * job.gpus_per_machine
+        cpu = sum(size for (place, _), size in sizes.items() if place == "cpu") * job.gpus_per_machine
         working = working_memory(model, config, job.gpus)
         fits_gpu = state + working + job.activations <= job.gpu_memory
         fits_cpu = job.cpu_memory is None or cpu <= job.cpu_memory

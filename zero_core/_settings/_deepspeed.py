@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 import torch
 from annotated_types import Ge, Interval, Predicate
 
-from .._errors import announce
-from .._validation import expected, validate
+from .._base.errors import announce
+from .._base.validation import expected, validate
 from . import _sections
 from ._text_files import check_depth, read_json, suggestion, typed, unique_keys
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .._errors import ZeroError
+from .._base.errors import ZeroError
 
 _LARGEST_SCALE = 2.0**127  # The scale is kept in fp32.
 

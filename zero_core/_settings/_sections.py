@@ -10,7 +10,7 @@ from annotated_types import Ge, Gt, Interval, Len
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from .._validation import expected, validate
+from .._base.validation import expected, validate
 from ._text_files import suggestion, typed, unique_keys
 
 # Python takes False and True for 0 and 1, and so does DeepSpeed, so a file that works there may have either.

@@ -1,0 +1,70 @@
+"""The private parts of nn.Module and torch.compile that the core relies on."""
+
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+NormLayer = nn.modules.batchnorm._NormBase
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+
+def in_module_forward() -> bool:
+    """Whether this thread is inside the call of any module. Hooks could tell too, but would slow every forward."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not _MODULE_CALL:
+        frame = frame.f_back
+    return frame is not None
+
+
+def own_tensors(module: nn.Module) -> Iterable[Tensor]:
+    return [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
+
+
+def map_buffers(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Replaces each buffer; tied ones stay tied."""
+    converted = {buffer: convert(buffer) for buffer in model.buffers()}
+    for module in model.modules():
+        for name, buffer in list(module._buffers.items()):
+            if buffer is not None and converted.get(buffer, buffer) is not buffer:
+                module._buffers[name] = converted[buffer]
+
+
+def never_compiled(function: Callable) -> Callable:
+    """A graph break. Under `fullgraph=True` the error gives the reason."""
+    reason = (
+        "plain-zero gathers stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before shard()."
+    )
+    return torch.compiler.disable(function, reason=reason)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def load_state_dict(model: nn.Module, state: Any) -> None:
+    """`model.load_state_dict(state, strict=False)`. Torch's own is quadratic: each child searches all keys."""
+    if type(model).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(model):
+        model.load_state_dict(state, strict=False)
+        return
+    metadata, errors = getattr(state, "_metadata", None) or {}, list[str]()
+    keys = nn.modules.module._IncompatibleKeys([], [])
+
+    def load(module: nn.Module, entries: dict[str, Any], prefix: str) -> None:
+        own_metadata = metadata.get(prefix[:-1], {})
+        module._load_from_state_dict(entries, prefix, own_metadata, True, *keys, errors)  # type: ignore[call-arg]
+        by_child: dict[str, dict] = {}
+        for key, value in entries.items():
+            if key.startswith(prefix):
+                by_child.setdefault(key.removeprefix(prefix).partition(".")[0], {})[key] = value
+        for name, child in module._modules.items():
+            if child is not None:
+                load(child, by_child.get(name, {}), f"{prefix}{name}.")
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, keys)
+
+    load(model, dict(state), "")
+    if errors:
+        raise RuntimeError(f"Error(s) in loading state_dict for {type(model).__name__}: {' '.join(errors)}")

@@ -1,0 +1,109 @@
+"""Describes models and optimizers for a checkpoint, by parameter name. No tensor moves until the save."""
+
+import json
+import os
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from .._base import torch_tensors
+from .._grads.sharded_tensor import ShardedTensor
+from .._optim.sharded_optimizer import CONVERTED
+from .._params.param import PARAMS
+from . import format
+from .late_optimizers import WaitingState, hyperparameters
+from .names import parameter_names, plain_name, sharded_models_in
+from .save import Saver
+
+
+class Snapshot:
+    """Builds one checkpoint. One rank alone may."""
+
+    def __init__(self, saver: Saver) -> None:
+        self._saver = saver
+        self._notes: dict[str, dict] = {}
+        self._buffers: dict[str, dict[str, Tensor]] = {}
+        self._weights: dict[Tensor, ShardedTensor] = {}
+        self._last_read: dict = {}
+        self._models: list[nn.Module] = []
+
+    def _weight(self, name: str, param: Tensor) -> ShardedTensor:
+        if param not in self._weights:
+            shard = self._saver.describe_weight(name, param, self._last_read)
+            self._weights[param] = ShardedTensor.over(shard, shard.dtype)
+        return self._weights[param]
+
+    def model(self, model: nn.Module, path: str, adapter_only: bool = False) -> dict[str, Any]:
+        """Its state dict. `path` is where that will be in the saved tree, as in "models/0"."""
+        self._models.append(model)
+        state, base = model.state_dict(keep_vars=True), {}
+        buffers = {buffer for buffer in model.buffers() if not isinstance(buffer, DTensor)}
+        scales = tuple(f"{name}." for name, param in model.named_parameters() if "quant_state" in vars(param))
+        own = {name: value for name, value in state.items() if isinstance(value, Tensor) and value in buffers}
+        for name, value in list(state.items()):
+            if isinstance(value, DTensor):
+                state[name] = self._weight(name, value)
+            elif isinstance(value, nn.Parameter) and not torch_tensors.is_wrapper(value):
+                zparam = PARAMS.get(id(value))
+                if adapter_only and not (value.requires_grad or (zparam and zparam.trainable)):
+                    base[plain_name(name)] = state.pop(name)
+                else:
+                    state[name] = self._weight(name, value)
+            elif name.startswith(scales):  # bitsandbytes saves these but cannot load them, so they have to match
+                base[plain_name(name)] = state.pop(name) if adapter_only else value
+        self._notes[path] = {
+            "adapter_only": adapter_only,
+            "base": self._saver.fingerprints(base),
+            "libraries": _library_configs(model),
+        }
+        self._buffers[path] = {plain_name(name): buffer for name, buffer in own.items()}
+        return state
+
+    def optimizer(self, optimizer: Optimizer, models: Sequence[nn.Module]) -> dict[str, Any]:
+        """Its state dict, with names in place of positions."""
+        converted, (names, loose) = CONVERTED.get(id(optimizer)), parameter_names(optimizer, models)
+        saved = optimizer.state_dict() if converted is None else converted.state.lazy_state_dict()
+        return saved | {
+            "state": {names[key] if type(key) is int else key: state for key, state in saved["state"].items()},
+            "param_groups": [
+                group | {"params": [names[i] for i in group["params"]]} for group in saved["param_groups"]
+            ],
+            "class": type(optimizer).__name__,
+            "built_with": hyperparameters(optimizer.defaults),
+            "loose": {name: self._weight(name, param) for name, param in loose.items()},
+        }
+
+    def save(self, folder: str | os.PathLike, tree: Any, own: Any = None, asynchronous: bool = False) -> Future[None]:
+        """`own` is saved for each rank that calls this, and comes back at the same world size."""
+        shared = {"state": tree, "models": self._notes}
+        saving = self._saver.save(format.as_path(folder), shared, own, self._buffers, asynchronous)
+        for model in sharded_models_in(self._models):
+            if isinstance(model.on_new_optimizer, WaitingState):
+                model.on_new_optimizer.warn_of_save()
+        return saving
+
+
+def _library_configs(model: nn.Module) -> list[dict[str, Any]]:
+    """What `plain-zero export` needs to write folders for transformers and PEFT, for each outermost such module."""
+    found: list[dict[str, Any]] = []
+    for name, module in model.named_modules():
+        prefix = plain_name(f"{name}." if name else "")
+        if any(prefix.startswith(other["prefix"]) for other in found) or not hasattr(type(module), "save_pretrained"):
+            continue
+        if isinstance(adapters := getattr(module, "peft_config", None), dict):
+            configs = {key: json.dumps(config.to_dict(), default=_jsonable) for key, config in adapters.items()}
+            found.append({"prefix": prefix, "adapters": configs, "wrapped": hasattr(type(module), "get_base_model")})
+        elif hasattr(getattr(module, "config", None), "to_json_string"):
+            config = json.loads(module.config.to_json_string()) | {"architectures": [type(module).__name__]}
+            found.append({"prefix": prefix, "files": {"config.json": json.dumps(config, indent=2)}})
+            if (generation := getattr(module, "generation_config", None)) is not None:
+                found[-1]["files"]["generation_config.json"] = generation.to_json_string()
+    return found
+
+
+def _jsonable(value: Any) -> Any:
+    return sorted(value) if isinstance(value, set) else str(value)

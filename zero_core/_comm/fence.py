@@ -1,0 +1,119 @@
+"""The fence: before a rank blocks in a collective of the program's own, it serves the ranks that still need it.
+
+Every c10d collective is an operator, so one kernel in the dispatcher sees them all, whoever calls them and however the
+function was imported. Only a blocking collective over all of a coordinator's ranks, on the training thread, waits.
+Waiting before any other would hang programs that are correct, since the peers need not be on their way to it.
+"""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from .._base import torch_autograd, torch_distributed, torch_modules
+from .._base.errors import ZeroError
+from .coordinator import Coordinator
+from .groups import is_private
+
+# Gloo's threads free a collective's tensors just after it ends, with nothing to wait on. They need the GIL for that,
+# and one that is still asking for it when Python shuts down aborts the process.
+_EXIT_PAUSE = 0.1  # seconds
+
+_fences: list["Fence"] = []  # those that are switched on, the one of the latest shard() first
+
+
+class Fence:
+    """One for each coordinator."""
+
+    def __init__(self, coordinator: Coordinator, has_shards: Callable[[], bool], finish: Callable[[], None]) -> None:
+        """`has_shards` tells whether this rank still holds anything that a peer could ask for.
+
+        `finish` waits for work in the background that needs the process group.
+        """
+        self._coordinator = coordinator
+        self._comm = coordinator.comm
+        self._has_shards = has_shards
+        self._finish = finish
+        self._launched: Counter[int] = Counter()  # collectives, by their group's key
+        self._waited_in_forward = False
+        self._process = os.getpid()
+
+    def switch_on(self) -> None:
+        """All ranks call it, just before they meet."""
+        if self._comm.world > 1 and not self._comm.groups.simulated:
+            self._coordinator.unfenced.start()
+            torch_distributed.intercept_collectives(_before_collective, _before_shutdown)
+            _fences[:] = [self, *(fence for fence in _fences if fence is not self)]
+
+    def start_of_forward(self) -> None:
+        self._waited_in_forward = False
+
+    def before_collective(self, group: dist.ProcessGroup, name: str, blocking: bool) -> None:
+        if os.getpid() != self._process or not torch_distributed.group_includes(group, self._comm.groups.ranks):
+            return
+        coordinator = self._coordinator
+        key = zlib.crc32(group.group_name.encode())
+        position = (key, self._launched[key] + 1)
+        have_shards = None
+        if self._waits(blocking):
+            have_shards = coordinator.meet_before_collective(name, position, self._has_shards())
+        self._launched[key] += 1  # This comes only now, since the wait may raise on this rank alone.
+        if have_shards is None:
+            coordinator.unfenced.record(position, coordinator.rounds)
+        elif not any(have_shards):  # Nothing is sharded any more, so the program's collectives need not pay for this.
+            _fences.remove(self)
+
+    def _waits(self, blocking: bool) -> bool:
+        on_training_thread = threading.get_ident() == self._coordinator.turn.training_thread
+        if not (blocking and on_training_thread) or torch_autograd.in_backward():
+            return False
+        # A forward may have collectives in every layer, as with SyncBatchNorm. Once all ranks have reached the first,
+        # they are in the same forward, and a wait at each of the others would only cost time.
+        in_forward = torch_modules.in_module_forward()
+        waits = not (in_forward and self._waited_in_forward)
+        self._waited_in_forward = in_forward
+        return waits
+
+    def before_shutdown(self, group: dist.ProcessGroup) -> None:
+        if group is self._comm.groups.parent or any(group in groups for groups in self._comm.all_groups()):
+            error = sys.exception()
+            self.serve_until_all_end(None if isinstance(error, SystemExit) else error)
+
+    def serve_until_all_end(self, error: BaseException | None) -> None:
+        """A script may end with `if rank == 0: save(model)`, for which rank 0 needs the others' shards."""
+        _fences.remove(self)
+        if os.getpid() != self._process or not self._comm.groups.exist():
+            return
+        if error is not None:  # This rank is dying of it, and the others must not be kept waiting for that news.
+            diagnosis = self._comm.diagnosis
+            diagnosis.report(diagnosis.activity if isinstance(error, ZeroError) else f"raised {error!r:.200}")
+        elif self._has_shards():
+            with contextlib.suppress(ZeroError, RuntimeError, ValueError):
+                self._coordinator.meet("the end of the program")
+                self._finish()
+
+
+def _before_collective(group: dist.ProcessGroup, name: str, blocking: bool) -> None:
+    if _fences and not is_private(group):
+        for fence in list(_fences):
+            fence.before_collective(group, name, blocking)
+
+
+def _before_shutdown(group: dist.ProcessGroup) -> None:
+    for fence in list(_fences):
+        fence.before_shutdown(group)
+
+
+@atexit.register
+def _at_exit() -> None:
+    for fence in list(_fences):
+        fence.serve_until_all_end(getattr(sys, "last_value", None))
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        time.sleep(_EXIT_PAUSE)

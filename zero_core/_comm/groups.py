@@ -1,0 +1,82 @@
+"""Private process groups over the ranks of the user's, so that our collectives never pair up with theirs."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from .._base import torch_distributed
+from .._base.errors import ZeroError
+
+_PRIVATE = "plain_zero_"  # starts the description of each of our groups
+
+
+class PrivateGroups:
+    """They are made at their first use, which all ranks reach together."""
+
+    def __init__(self, parent: dist.ProcessGroup | None, teams: Sequence[list[int]]) -> None:
+        """`teams` divide the parent's ranks. The groups link only the team that this rank is in."""
+        self.parent = parent
+        self._teams = teams
+        self.ranks = next(team for team in teams if parent is None or dist.get_rank() in team)
+        # Under torch's fake backend one process stands for all ranks, to measure a rank's memory and CPU time.
+        self.simulated = parent is not None and dist.get_backend(parent) == "fake"
+        self.timeout = timedelta(minutes=30)
+        self._groups: dict[str, dist.ProcessGroup] = {}
+
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = timedelta(seconds=seconds)
+        if not self.simulated:
+            for group in self._groups.values():
+                group.set_timeout(self.timeout)
+
+    def __contains__(self, group: dist.ProcessGroup) -> bool:
+        return any(group is own for own in self._groups.values())
+
+    def exist(self) -> bool:
+        """False after `destroy_process_group()`."""
+        return self.parent is None or torch_distributed.group_exists(self.parent)
+
+    def get(self, purpose: str) -> dist.ProcessGroup:
+        """The group for "messages", or for tensors on a device type such as "cuda"."""
+        if not self.exist():
+            raise ZeroError(
+                "This needs the other ranks' shards, but the process group has been destroyed. Do it before "
+                "destroy_process_group(), or call engine.detach() before that."
+            )
+        if purpose not in self._groups:
+            self._groups[purpose] = dist.new_group(self.ranks) if self.simulated else self._make(purpose)
+        return self._groups[purpose]
+
+    def _make(self, purpose: str) -> dist.ProcessGroup:
+        assert self.parent is not None
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(self.parent).split(","))
+        backend = "gloo" if purpose in ("messages", "cpu") else backends.get(purpose, "nccl")
+        options: Any = {"timeout": self.timeout, "backend": backend, "group_desc": _PRIVATE + purpose}
+        with _polite_threads() if backend == "gloo" else contextlib.nullcontext():
+            if self.parent.size() < dist.get_world_size():  # The ranks outside the parent are not here to help.
+                return torch_distributed.group_among(self.parent, self.ranks, **options)
+            made = [dist.new_group(team, **options) for team in self._teams]
+            return made[self._teams.index(self.ranks)]
+
+
+def is_private(group: dist.ProcessGroup) -> bool:
+    return group.group_desc.startswith(_PRIVATE)
+
+
+@contextlib.contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads started in here never preempt another when they wake.
+
+    Gloo's socket thread spins while another thread holds a connection's lock. If it has preempted that very thread,
+    it spins for a whole time slice, which makes a round several times slower when ranks share cores.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(AttributeError, OSError):  # This is for Linux only, and a sandbox may forbid it.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

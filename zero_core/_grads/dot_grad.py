@@ -1,0 +1,61 @@
+"""Which local shard is behind each parameter's `.grad`.
+
+`param.grad` is the source of truth. A shard counts only while the parameter still holds it, so every way of zeroing
+works without a hook.
+"""
+
+from torch import Tensor
+
+from .._params.param import ZeroParam
+from .local_shard import GradientEvents, GradShard
+from .registry import ShardRegistry
+from .sharded_tensor import ShardedTensor
+
+
+def live_shard(zparam: ZeroParam) -> GradShard | None:
+    """The shard behind the parameter's `.grad`, unless that is None or a tensor of the program's."""
+    grad = zparam.param.grad
+    if type(grad) is not ShardedTensor or not (zparam.trainable and grad.is_whole):
+        return None
+    shard = grad.shard
+    is_its_own = shard.layout is zparam.layout and type(shard) is GradShard and shard.param_id == id(zparam.param)
+    return shard if is_its_own else None
+
+
+def whole_gradient(grad: Tensor) -> Tensor:
+    """A plain tensor whose mean over the ranks is the gradient."""
+    if not isinstance(grad, ShardedTensor):
+        return grad.detach()
+    whole = grad.shard.whole()
+    if isinstance(grad.shard, GradShard) and grad.shard.unsent is not None:
+        whole += grad.shard.unsent
+    return grad.viewing(whole)
+
+
+class SpareGrads(dict[ZeroParam, ShardedTensor]):
+    """Gradients for parameters whose `.grad` is None.
+
+    A bucket is reduced whole, also where this rank has no gradient. Those parts wait here, and become `.grad` only if
+    some rank turns out to have had one. So a parameter that no rank used keeps None.
+    """
+
+    def __init__(self, registry: ShardRegistry, events: GradientEvents) -> None:
+        self._registry = registry
+        self._events = events
+
+    def __missing__(self, zparam: ZeroParam) -> ShardedTensor:
+        kind, param = zparam.home.kind, zparam.param
+        shard = GradShard(self._registry, self._events, zparam.layout, kind.sum_dtype, kind.device, id(param))
+        shard.offloaded = kind.offloaded
+        dtype = shard.dtype if param.grad_dtype is None else param.dtype  # GradScaler refuses fp16 gradients.
+        self[zparam] = grad = ShardedTensor.over(shard, dtype)
+        return grad
+
+    def claim(self, zparam: ZeroParam) -> GradShard:
+        """Makes the spare the parameter's `.grad`."""
+        grad, param = self[zparam], zparam.param
+        del self[zparam]
+        if param.grad_dtype not in (None, grad.dtype):  # The parameter has been cast since the spare was made.
+            grad = ShardedTensor.over(grad.shard, param.dtype)
+        param.grad = grad
+        return grad.shard

@@ -1,0 +1,90 @@
+"""Sends reduced gradients to CPU memory during backward. Their sums and norms are taken on the device on the way."""
+
+import itertools
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+import zero_kernels
+
+from .._params.bucket import Bucket
+from .._storage import layout
+from .._storage.pinned import ReusableBlock
+from .._storage.streams import CopyStream, Event
+from .local_shard import GradShard, Offloaded
+
+_LEAVING = 5  # buckets of gradients on their way out, which is how far the CPU may run ahead of the device in backward
+
+
+class Prefetcher(Protocol):
+    """What this needs of the `StatePrefetcher`, which uses backward's time and memory to prepare the update."""
+
+    def before_gradients_leave(self, bucket: Bucket, nbytes: int) -> bool: ...
+    def keep_gradient(self, bucket: Bucket, original: Tensor, span: slice, values: Tensor, filled: Event) -> None: ...
+
+
+@dataclass
+class _Destination:
+    blocks: list[ReusableBlock]  # one for each parameter; they outlast zeroing, because pinning is slow
+    arrived: Event | None = None  # the end of the last copy into them
+
+
+class GradOffload:
+    """One for each device."""
+
+    def __init__(self, device: torch.device, streams: list[CopyStream], prefetcher: Prefetcher) -> None:
+        self._device = device
+        self._streams = itertools.cycle(streams)
+        self._prefetcher = prefetcher
+        self._leaving: deque[Event] = deque()
+        self._destinations: weakref.WeakKeyDictionary[Bucket, _Destination] = weakref.WeakKeyDictionary()
+
+    def arrived(self, bucket: Bucket) -> Event | None:
+        """When the bucket's gradients will be in CPU memory."""
+        return self._destinations[bucket].arrived if bucket in self._destinations else None
+
+    def memory_of(self, bucket: Bucket) -> list[Tensor | None]:
+        return [each.block for each in self._destinations[bucket].blocks] if bucket in self._destinations else []
+
+    def add(self, bucket: Bucket, mean: Tensor, shards: list[GradShard], first_dtype: torch.dtype) -> None:
+        """Adds this rank's part of a reduced bucket to its local shards."""
+        if bucket not in self._destinations:
+            self._destinations[bucket] = _Destination([ReusableBlock() for _ in shards])
+        destination, stream = self._destinations[bucket], next(self._streams)
+        while len(self._leaving) >= _LEAVING:  # They would pile up whenever PCIe is slower than backward.
+            self._leaving.popleft().synchronize()
+        all_first = all(shard.local is None for shard in shards)
+        if all_first:
+            mean = mean.to(first_dtype)
+        stays_too = self._prefetcher.before_gradients_leave(bucket, mean.nbytes if all_first else 0)
+
+        with stream.after(Event(self._device), destination.arrived):
+            parts = bucket.layout.split_shard(stream.keep(mean))
+            totals = [_total(shard, part, first_dtype, stream) for shard, part in zip(shards, parts)]
+            norms = zero_kernels.norms(totals, [None] * len(totals)).split(1)
+            measured = Event(self._device)
+            for shard, total, block in zip(shards, totals, destination.blocks):
+                shard.local = shard.factor = None  # The block can be used again only once nothing holds it.
+                shard.local = block.take(len(total), total.dtype, self._device)
+                # It goes in batches, because a read of the clip factor has to wait for the copy that is under way.
+                for span in layout.batches(len(total)):
+                    stream.copy(shard.local[span], total[span])
+                    if stays_too:
+                        self._prefetcher.keep_gradient(bucket, shard.local, span, total[span], measured)
+        destination.arrived = stream.last
+        self._leaving.append(stream.last)
+        for shard, norm in zip(shards, norms):
+            shard.offloaded = Offloaded(stream.last, norm, measured)
+
+
+def _total(shard: GradShard, part: Tensor, first_dtype: torch.dtype, stream: CopyStream) -> Tensor:
+    if shard.local is None:
+        return part.to(first_dtype)
+    total = stream.fetch(shard.local).to(shard.dtype)
+    if shard.factor is not None:
+        total.mul_(stream.keep(shard.factor))
+    return total.add_(part)

@@ -1,0 +1,164 @@
+"""Gradient norms and scaling, in one collective for a whole model.
+
+Programs go over the gradients one by one. Such a *sweep* must first wait for ranks that are still running backwards,
+but only once: it is over when it comes to a gradient for the second time, or when all ranks have met.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+import zero_kernels
+
+from .._base.errors import ZeroError, announce
+from .._comm.coordinator import Coordinator
+from .._comm.requests import Phase
+from .._params.model_params import ModelParams
+from .._params.param import PARAMS, ZeroParam
+from .dot_grad import live_shard
+from .local_shard import Edit, GradShard, Norm
+from .registry import ShardRegistry
+
+_FACTORS = 8  # The last few are enough to tell that ranks clip differently.
+_ENDLESS = 100  # skipped steps in a row; by then a scale that halves each time has tried all that fp16 can hold
+
+
+class Sweep:
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+
+    @property
+    def is_under_way(self) -> bool:
+        return bool(self._seen)
+
+    def starts_with(self, shards: Sequence[GradShard]) -> bool:
+        return not self._seen or not self._seen.isdisjoint(map(id, shards))
+
+    def visit(self, shards: Sequence[GradShard]) -> None:
+        self._seen.update(map(id, shards))
+
+    def end(self) -> None:
+        self._seen.clear()
+
+
+class GradNorms:
+    def __init__(self, coordinator: Coordinator, registry: ShardRegistry) -> None:
+        self.id = coordinator.register(self)
+        self._coordinator = coordinator
+        self._comm = coordinator.comm
+        self._registry = registry
+        self.edit_sweep = Sweep()
+        self._norm_sweep = Sweep()
+        # A rank may have listed its gradients for a clip before another rank's extra backward brought it more. Its
+        # norm then leaves those out, and so its factor is wrong.
+        self.gradients_appeared = 0
+        self.norm_is_short = False
+        self.gpu_factors: deque[Tensor] = deque(maxlen=_FACTORS)  # that have scaled gradients since the last step
+
+    def ranks_are_level(self) -> None:
+        """All ranks are at the same point, so new sweeps begin."""
+        self.edit_sweep.end()
+        self._norm_sweep.end()
+        self.norm_is_short = False
+
+    def agreed_shards(self, zparams: list[ZeroParam]) -> list[GradShard | None]:
+        """Each parameter's gradient, known to be the same one on every rank. All ranks call it."""
+        self.ranks_are_level()
+        shards = [live_shard(zparam) for zparam in zparams]
+        self._registry.require_one_history(shards, lambda index: f"the gradient of {zparams[index].name}")
+        return shards
+
+    def wait_before_edit(self, shards: list[GradShard]) -> None:
+        if self.edit_sweep.starts_with(shards):
+            self._coordinator.wait_at(Phase.EDIT_GRAD, "editing a gradient")
+            self.edit_sweep.end()
+        self.edit_sweep.visit(shards)
+
+    def request(self, shards: list[GradShard], order: float) -> bool:
+        """Sets each shard's `norm`. False if one is no longer a parameter's gradient. One rank alone may ask."""
+        if self._norm_sweep.starts_with(shards) and not _unmeasured(shards, order):
+            # The wait may bring another rank's extra backward, which voids the norms that are known now.
+            self._coordinator.wait_at(Phase.NORM, "taking the gradient norm")
+            self._norm_sweep.end()
+        while missing := _unmeasured(shards, order):
+            zparam = PARAMS.get(missing[0].param_id)
+            if zparam is None or live_shard(zparam) is not missing[0]:
+                return False
+            self._coordinator.request(Phase.NORM, self._measure, zparam.model.id, order)
+        self._norm_sweep.visit(shards)
+        return True
+
+    def _measure(self, model_id: int, order: float) -> None:
+        model = self._coordinator.find(model_id)
+        shards = self.agreed_shards([zparam for zparam in model.zparams if zparam.trainable])
+        self.measure(_unmeasured(filter(None, shards), order), order)
+
+    def measure(self, shards: Sequence[GradShard], order: float) -> Tensor | None:
+        """Sets each shard's `norm` to that of its whole gradient, and returns them all. All ranks call it."""
+        if not shards:
+            return None
+        tensors, factors = zip(*[shard.for_norm(order) for shard in shards])
+        norms = zero_kernels.norms(tensors, factors, order).to(shards[0].device)
+        if self._comm.shards.world > 1:
+            norms = torch.linalg.vector_norm(self._comm.shards.stack(norms), order, dim=0)
+        for position, shard in enumerate(shards):
+            shard.norm = Norm(order, norms, position)
+        return norms
+
+    def scale(self, shards: list[GradShard], factor: Tensor) -> None:
+        """Multiplies each shard's `factor`, so that the update can apply it in its own pass."""
+        if self.norm_is_short:  # At the step this rank is given the others' factor, as one that skipped backward is.
+            for shard in shards:
+                shard.contributed = False
+            return
+        factor = factor.clone()
+        edit: Edit = ("mul_", (factor,), {})
+        signature = f"scale {factor.item()}" if factor.is_cpu else "scale"
+        if not factor.is_cpu:  # To read it now would stall the GPU, so the step's audit compares it later.
+            self.gpu_factors.append(factor)
+        is_fp64 = factor.dtype == torch.float64
+        products: dict[tuple, tuple[Tensor, Tensor | None]] = {}
+        for shard in shards:
+            shard.edited(signature, edit)
+            if is_fp64 and shard.dtype == torch.float64:  # The kernels take only fp32 factors.
+                values = shard.values()
+                values.mul_(factor.to(values.device))
+                continue
+            key = (id(shard.factor), shard.device)
+            if key not in products:  # The old factor is kept too, so that its id stays taken.
+                new = factor.to(shard.device, torch.float32)
+                products[key] = (new if shard.factor is None else shard.factor * new, shard.factor)
+            shard.factor = products[key][0]
+
+
+def _unmeasured(shards: Iterable[GradShard], order: float) -> list[GradShard]:
+    return [shard for shard in shards if shard.norm is None or shard.norm.order != order]
+
+
+class OverflowLog:
+    """Tells the user of the steps that a GradScaler skips."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._in_a_row: weakref.WeakKeyDictionary[ZeroParam, int] = weakref.WeakKeyDictionary()
+        self.scaled_models: weakref.WeakSet[ModelParams] = weakref.WeakSet()
+
+    def note(self, first: ZeroParam, finite: bool, found_inf: Tensor, inv_scale: Tensor) -> None:
+        """The count is kept with the `first` parameter of those that are unscaled together."""
+        self.scaled_models.add(first.model)
+        count = self._in_a_row.pop(first, 0) + 1
+        if finite:
+            return
+        scale = inv_scale.reciprocal().item()
+        if count >= _ENDLESS:
+            raise ZeroError(
+                f"The gradients were infinite or NaN in {_ENDLESS} steps in a row, all of which were skipped; the "
+                f"loss scale is now {scale:g}. Check the loss and the data for NaN, lower the learning rate or a "
+                "fixed loss scale, or use bf16."
+            )
+        self._in_a_row[first] = count
+        if not found_inf.item() and self._rank == 0:
+            announce(f"the gradients overflowed at loss scale {scale:g}, so this step is skipped ({count} in a row)")

@@ -1,0 +1,171 @@
+"""Averages gradients over the ranks, bucket by bucket, while backward goes on.
+
+    stage()     a parameter's whole gradient waits for the others of its bucket
+    launch()    they are joined into one flat tensor, and its reduce-scatter starts
+    _finish()   this rank's part of the mean is added to the local shards
+
+A bucket is launched when all that it expects has come, when too many bytes wait, or at the end of backward. What comes
+later is one more contribution, so a wrong expectation costs only time.
+"""
+
+from collections import deque
+from collections.abc import Container, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base import torch_tensors
+from .._base.modes import internal
+from .._comm.communicator import Communicator, Pending
+from .._params.bucket import Bucket
+from .._params.param import ZeroParam
+from .._storage.streams import ComputeStream, PerDevice
+from .dot_grad import SpareGrads, live_shard
+from .grad_offload import GradOffload
+from .local_shard import GradShard
+from .sharded_tensor import ShardedTensor
+
+
+@dataclass
+class Staging:
+    """This rank's own gradients for one bucket, until they are reduced."""
+
+    # The parameters whose gradients are still expected. Each has its `.grad`, present or spare, if nothing about it
+    # is unusual. A hook runs with cold caches, at a third of the speed of a loop, so these are looked up in one go.
+    expected: dict[ZeroParam, ShardedTensor | None]
+    stream: ComputeStream
+    wholes: dict[ZeroParam, tuple[GradShard, Tensor]] = field(default_factory=dict)
+    wide: bool = False  # It holds a sum, which must travel in fp32.
+
+
+class _InFlight(NamedTuple):
+    pending: Pending
+    bucket: Bucket
+    shards: list[GradShard]
+    first_dtype: torch.dtype  # in which the first gradient after zeroing is kept
+
+
+class GradReducer:
+    def __init__(self, comm: Communicator, spares: SpareGrads, offloads: Mapping[torch.device, GradOffload]) -> None:
+        self._comm = comm
+        self._spares = spares
+        self._offloads = offloads
+        self.staged: dict[Bucket, Staging] = {}
+        self.serial = 0  # counts what all ranks have done to the gradients together
+        self._in_flight: deque[_InFlight] = deque()
+        self._streams = PerDevice(ComputeStream)  # All work on one backward's gradients runs on one stream.
+
+    def on_stream(self, device: torch.device) -> AbstractContextManager:
+        return self._streams[device].entered()
+
+    def open(self, first: ZeroParam, arrived: Container[ZeroParam]) -> Staging:
+        """For the bucket of a parameter whose gradient has just come. Those in `arrived` have had theirs already."""
+        bucket = first.home
+        expected: dict[ZeroParam, ShardedTensor | None] = {}
+        with internal():
+            self.flush(first.model.bucket_bytes)
+            is_second_use = first in arrived  # of a block, whose other parameters will then come again too
+            for zparam in bucket.members:
+                if not zparam.param.requires_grad or (zparam in arrived and not is_second_use):
+                    continue
+                if zparam.no_longer_fits():
+                    expected[zparam] = None
+                elif zparam.param.grad is None:
+                    expected[zparam] = self._spares[zparam]
+                else:
+                    shard = live_shard(zparam)
+                    expected[zparam] = zparam.param.grad if shard and not shard.aliases else None  # type: ignore[assignment]
+        self.staged[bucket] = staging = Staging(expected, self._streams[bucket.kind.device])
+        return staging
+
+    def stage(self, staging: Staging, zparam: ZeroParam, shard: GradShard, whole: Tensor) -> None:
+        """Nothing else may hold `whole`."""
+        staging.wholes[zparam] = (shard, whole)
+        staging.expected.pop(zparam, None)
+        if not staging.expected:
+            zparam.home.request_reduce(staging.wide)
+
+    def stage_sum(self, staging: Staging, zparam: ZeroParam, shard: GradShard, grad: Tensor | None) -> None:
+        """Stages `grad`, which others may hold, plus what is staged or unsent for the same shard, which is ours."""
+        staged_for, earlier = staging.wholes.get(zparam, (None, None))
+        parts = [part for part in (shard.unsent, earlier if staged_for is shard else None, grad) if part is not None]
+        is_sum = len(parts) > 1 or shard.unsent is not None
+        if is_sum and _travel_dtype(zparam.home, wide=False) != shard.dtype:
+            staging.wide = True
+        whole = parts[0].to(shard.dtype if is_sum else parts[0].dtype, copy=parts[0] is grad)
+        for part in parts[1:]:
+            whole.add_(part)
+        shard.unsent = None
+        self.stage(staging, zparam, shard, whole)
+
+    def flush(self, keep_bytes: float = 0) -> None:
+        """Reduces the largest staged buckets. One that waits for an idle parameter goes without it."""
+        while sum(bucket.nbytes for bucket in self.staged) > keep_bytes:
+            largest = max(self.staged, key=lambda bucket: bucket.nbytes)
+            largest.request_reduce(self.staged[largest].wide)
+
+    def launch(self, bucket: Bucket[ZeroParam], wide: bool) -> None:
+        """Reduces what this rank has for the bucket, or zeros. All ranks call it, through `Bucket.reduce`."""
+        model, dtype = bucket.members[0].model, _travel_dtype(bucket, wide)
+        with self.on_stream(bucket.kind.device):
+            self._make_room(model.bucket_bytes)
+            staging, staged = self.staged.get(bucket), {}
+            if staging is not None and (wide or not staging.wide):  # A sum is never rounded: it waits for its request.
+                staged = self.staged.pop(bucket).wholes
+            self.serial += 1
+            shards, wholes = [], []
+            for zparam in bucket.members:
+                shard = live_shard(zparam) or self._spares[zparam].shard
+                shard.reduced(self.serial)
+                staged_for, whole = staged.pop(zparam, (None, None))
+                shards.append(shard)
+                wholes.append(whole if staged_for is shard else None)  # Otherwise it has been zeroed since.
+            flat = bucket.layout.join(wholes, dtype, bucket.kind.device)
+            pending = self._comm.reduce_scatter(flat, in_its_dtype=model.config.reduce_dtype is not None)
+            self._in_flight.append(_InFlight(pending, bucket, shards, torch.promote_types(dtype, bucket.kind.dtype)))
+
+    def _make_room(self, bucket_bytes: float) -> None:
+        """Beside the next reduction, one more of the usual size may be in flight."""
+        flying = self._in_flight
+        while len(flying) > 1 or (flying and flying[0].bucket.nbytes > bucket_bytes):
+            self._finish(flying.popleft())
+        for reduction in flying:
+            reduction.pending.launch_follow_up()
+
+    def _finish(self, reduction: _InFlight) -> None:
+        pending, bucket, shards, first_dtype = reduction
+        mean = pending.wait()
+        if bucket.kind.offloaded:
+            self._offloads[bucket.kind.device].add(bucket, mean, shards, first_dtype)
+            return
+        all_first = all(shard.local is None for shard in shards)  # Only then may views keep the whole buffer alive.
+        if all_first:
+            mean = mean.to(first_dtype)
+        sums, addends = [], []
+        for shard, part in zip(shards, bucket.layout.split_shard(mean)):
+            if shard.local is None:
+                shard.local = part if all_first else part.to(first_dtype, copy=True)
+                shard.factor = None
+            else:
+                sums.append(shard.values())
+                addends.append(part)
+        if sums:
+            torch_tensors.foreach_add_(sums, addends)
+
+    def drain(self) -> None:
+        """Finishes every reduction that is in flight. All ranks call it."""
+        while self._in_flight:
+            with self.on_stream(self._in_flight[0].bucket.kind.device):
+                self._finish(self._in_flight.popleft())
+        self._streams.clear()
+        self.serial += 1
+
+
+def _travel_dtype(bucket: Bucket[ZeroParam], wide: bool) -> torch.dtype:
+    kind = bucket.kind
+    if wide or kind.sum_dtype != torch.float32:
+        return kind.sum_dtype
+    return bucket.members[0].model.config.reduce_dtype or kind.dtype

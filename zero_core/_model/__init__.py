@@ -1,0 +1,1 @@
+"""A sharded model. This layer builds the objects of the layers below and wires them together."""

@@ -1,0 +1,108 @@
+"""What a rank will hold, worked out from shapes alone."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._base.errors import ZeroError
+from .._stage3.units import find_units, resident_limit
+from .._storage import machine
+from .._storage.layout import BATCH
+from .._storage.streams import PIPELINES
+from ..config import ZeroConfig
+
+_MOMENTS = {"Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "Adagrad": 1, "RMSprop": 1}
+
+
+def offloaded(trainable: list[Tensor], config: ZeroConfig) -> set[Tensor]:
+    """Those whose optimizer state goes to CPU memory. The first stay, since their gradients are the last to come."""
+    if not config.offload_optimizer:
+        return set()
+    room, chosen = (1 - config.offload_fraction) * sum(param.numel() for param in trainable), set()
+    for param in trainable:
+        if param.numel() <= room and config.offload_fraction < 1:
+            room -= param.numel()
+        else:
+            chosen.add(param)
+    return chosen
+
+
+def model_state(
+    model: nn.Module, config: ZeroConfig, world: int, moments: int = 2, accumulates: bool = False
+) -> Counter[tuple[str, str]]:
+    """Bytes after a backward, by place ("device" or "cpu") and by the kinds of `Engine.memory()`."""
+    sizes: Counter[tuple[str, str]] = Counter()
+    params = list(model.parameters())
+    in_cpu_memory = offloaded([param for param in params if param.requires_grad], config)
+    small = resident_limit(params, config.resident_fraction)
+    for param in params:
+        trains, is_offloaded = param.requires_grad, param in in_cpu_memory
+        is_released = config.stage == 3 and param.numel() > small
+        is_streamed = is_released and config.offload_params and (is_offloaded or not trains)
+        is_castable = param.is_floating_point() and param.itemsize > 1
+        weight_size = (config.param_dtype or param.dtype).itemsize if is_castable else param.itemsize
+        master_size = max(param.itemsize, 4) if config.master_weights else weight_size
+        share = math.ceil(param.numel() / world)
+
+        shard_is_master = trains and is_released and not is_offloaded and master_size != weight_size
+        if not shard_is_master:
+            sizes["cpu" if is_streamed else "device", "weights"] += weight_size * (
+                share if is_released else param.numel()
+            )
+        if not trains:
+            if param.itemsize > weight_size:  # The original values are kept, to be saved.
+                sizes["cpu", "masters"] += param.itemsize * share
+            continue
+        place = "cpu" if is_offloaded else "device"
+        if master_size != weight_size or (is_offloaded and not is_streamed):
+            sizes[place, "masters"] += master_size * share
+        sizes[place, "gradients"] += (max(weight_size, 4) if accumulates else weight_size) * share
+        sizes[place, "optimizer"] += moments * master_size * share
+    sizes["device", "buffers"] = sum(buffer.nbytes for buffer in model.buffers())
+    return +sizes
+
+
+def working_memory(model: nn.Module, config: ZeroConfig, world: int) -> int:
+    """A rough bound on the device's bytes that are in flight: gathered units, whole gradients, offloaded batches."""
+
+    def size(params: Iterable[Tensor]) -> int:
+        return sum(param.numel() * (config.param_dtype or param.dtype).itemsize for param in params)
+
+    trained = [size([param]) for param in model.parameters() if param.requires_grad] or [0]
+    units = [list(module.parameters(recurse=whole)) for module, whole in find_units(model, config)]
+    if config.stage < 3:
+        gathered, bucket = 0, max(*trained, min(int(config.bucket_mb * 2**20), sum(trained)))
+    else:
+        gathered = sum(sorted(map(size, units))[-3:])
+        if config.offload_params:  # The device keeps a second copy of its shards, to notice writes.
+            gathered += gathered // world
+        bucket = max(size(param for param in unit if param.requires_grad) for unit in units)
+    batches = min(16 * BATCH * PIPELINES, 8 * sum(trained) // world) if config.offload_optimizer else 0
+    return max(gathered + (2 if world == 1 else 3) * bucket, batches)
+
+
+def _tensors_kept(optimizer: Optimizer) -> int:
+    """In fp32, for each parameter. An optimizer's own code also needs the gradient in fp32."""
+    if type(optimizer).__name__ in ("Adam", "AdamW"):
+        return 2
+    return 1 + _MOMENTS.get(type(optimizer).__name__, 0) + any(g.get("momentum") for g in optimizer.param_groups)
+
+
+def require_room(model: nn.Module, config: ZeroConfig, world: int, optimizers: Iterable[Optimizer], held: int) -> None:
+    """Refuses a job that the system would kill. `held` is the CPU memory of this rank that it will reuse or free."""
+    if (free := machine.free_memory()) is None:
+        return
+    moments = max(map(_tensors_kept, optimizers), default=0)
+    sizes = {kind: n for (place, kind), n in model_state(model, config, world, moments).items() if place == "cpu"}
+    ranks = machine.ranks_here()
+    if (sum(sizes.values()) - held) * ranks > free:
+        parts = ", ".join(f"{kind} {size / 2**30:,.1f}" for kind, size in sizes.items())
+        raise ZeroError(
+            f"Offloading needs {sum(sizes.values()) * ranks / 2**30:,.1f} GiB of CPU memory for the {ranks} "
+            f"rank{'s' * (ranks > 1)} on this machine (GiB a rank: {parts}), but there is room for "
+            f"{(free + held * ranks) / 2**30:,.1f}. Keep a part on the device with offload_fraction, train fewer "
+            "parameters, or use more machines. `plain-zero plan` compares the settings."
+        )

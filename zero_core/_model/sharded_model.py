@@ -1,0 +1,255 @@
+"""The life of a sharded model: it is attached, laid out anew whenever its parameters change, and detached."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._base import torch_modules
+from .._base.modes import internal
+from .._comm.requests import Phase
+from .._grads.sharded_tensor import ShardedTensor
+from .._hooks import Hook
+from .._optim import step_hooks
+from .._optim.sharded_optimizer import ShardedOptimizer
+from .._params import model_params
+from .._params.buffers import BufferBroadcast
+from .._params.model_params import ModelParams
+from .._params.param import PARAMS, ZeroParam
+from .._stage3 import module_hooks
+from .._stage3.units import takes_hooks
+from ..config import ZeroConfig
+from . import meta_init, precision_hooks
+from .memory import Memory, measure
+from .placement import Placer
+from .same_on_all_ranks import require_same, require_same_model
+from .services import Services
+
+_SMALLEST_CPU_BUCKET = 2**20  # bytes
+_SMALLEST_GPU_BUCKET = 2**24  # A smaller one costs more CPU time than it hides.
+
+_SHARDED: weakref.WeakValueDictionary[int, "ShardedModel"] = weakref.WeakValueDictionary()  # by id() of `params`
+
+
+def sharded_model_of(params: ModelParams) -> "ShardedModel":
+    return _SHARDED[id(params)]
+
+
+class ShardedModel:
+    def __init__(self, module: nn.Module, config: ZeroConfig, services: Services, device: torch.device | None) -> None:
+        self.services = services
+        self._coordinator = services.coordinator
+        self._comm = services.comm
+        self._gradients = gradients = services.gradients
+        self._unshard = services.unshard
+        self.id = 0  # set by `attach`
+        on_gradient = gradients.accumulator.on_gradient
+        self.params = ModelParams(
+            module, config, _bucket_bytes(module, config, device), on_gradient, self._ask_relayout
+        )
+        streams = services.offloading.streams
+        self.placer = Placer(self.params, device, self._coordinator, self._unshard, gradients.reducer, streams)
+        self._casts_inputs = config.param_dtype is not None  # until the user casts the model
+        self._hooks = contextlib.ExitStack()
+        _SHARDED[id(self.params)] = self
+
+    def attach(self, predecessors: list["ShardedModel"], init: Callable[[nn.Module], Any] | None) -> None:
+        """Takes in the model, straight from the buckets of the engines that it replaces. All ranks call it."""
+        model, module, services = self.params, self.params.module, self.services
+        services.fence.switch_on()
+        services.meet("shard()")
+        is_on_meta = require_same_model(module, model.config, self._comm)
+        model.bucket_bytes = self._comm.exchange(model.bucket_bytes)[0]
+        self.id = self._coordinator.register(self)
+        model.id = self._coordinator.register(model)
+        for old in predecessors:
+            old.close(keep=set(module.parameters()), plain_state=False)
+        blanks = meta_init.fill_with_nan(module, self.placer.device or torch.device("cpu"))
+        services.models.add(model)
+        with internal():
+            self._take_over_params()
+            torch_modules.map_buffers(module, lambda buffer: buffer.to(self.placer.device))
+            self._relayout(cast=not is_on_meta)
+            for buffer in module.buffers():
+                self._comm.broadcast_(buffer)
+        if is_on_meta:
+            meta_init.initialise(model, blanks, init, self.placer.device, self._coordinator, self._unshard)
+            if model.config.param_dtype is not None:  # This comes only now, so that the masters get every bit.
+                with internal():
+                    self.placer.place(model.zparams, {zparam for zparam in model.zparams if zparam.trainable})
+                self._install_hooks()
+        _update_global_hooks()
+
+    def _take_over_params(self) -> None:
+        """From engines that have been closed, and from those that knew them only through an optimizer."""
+        model, losers = self.params, set()
+        for name, param in model.module.named_parameters():
+            zparam = PARAMS.get(id(param))
+            if zparam is not None and (zparam.loose or not zparam.model.id):
+                losers.add(zparam.model)
+                zparam.model, zparam.name, zparam.id, zparam.loose = model, name, 0, False
+                model.zparams.append(zparam)
+        for loser in losers:
+            loser.zparams = [zparam for zparam in loser.zparams if zparam.model is loser]
+
+    def close(self, keep: set[Tensor], plain_state: bool, device: torch.device | None = None) -> None:
+        """Makes all parameters but `keep` plain again. All ranks call it."""
+        model = self.params
+        self._unshard.unwind()
+        for optimizer in model.live_optimizers():
+            optimizer.leave(model, plain_state, device)
+        self._hooks.close()
+        with internal():
+            self.placer.restore([zparam for zparam in model.zparams if zparam.param not in keep], device)
+            if device is not None:
+                torch_modules.map_buffers(model.module, lambda buffer: buffer.to(device))
+        model.zparams = [zparam for zparam in model.zparams if zparam.param in keep]
+        model.id = 0
+        self.placer.forget()
+        self.services.models.discard(model)
+        self._coordinator.forget_plans()
+        model_params.search_all_again()
+
+    def detach(self, device: torch.device | None, plain_state: bool) -> None:
+        """All ranks call it."""
+        self._gradients.settle([self.params], refresh=False)  # A rank may have cast or moved its own copy.
+        self._coordinator.meet("detach()")
+        self.close(set(), plain_state, device)
+        self.params.on_new_optimizer = None
+        _update_global_hooks()
+
+    def keeping_gathered(self) -> contextlib.AbstractContextManager:
+        units = list(self.placer.units.values())
+        return self._unshard.keeping(units) if units else contextlib.nullcontext()
+
+    def memory(self) -> Memory:
+        offloading = self.services.offloading
+        return measure(self.params, offloading.gradients)
+
+    # Following changes
+
+    def _ask_relayout(self) -> None:
+        self._coordinator.request(Phase.RELAYOUT, self._relayout)
+
+    def _relayout(self, cast: bool = True) -> None:
+        """A request. Parameters that are new, unfrozen, resized or recast get a bucket, and replaced ones leave."""
+        model = self.params
+        self._undo_lone_casts()
+        self._gradients.publish()
+        self._unshard.release_all()
+        model.scan(search=True)
+        changed = [zparam for zparam in model.zparams if not zparam.id or zparam.no_longer_fits()]
+        require_same("parameters", [f"{z.name} {list(z.param.shape)} {z.param.dtype}" for z in changed], self._comm)
+        new = {zparam for zparam in changed if not zparam.id}
+        for zparam in changed:
+            zparam.id = zparam.id or self._coordinator.register(zparam)
+
+        unfrozen, replaced = self._agree_on_unfrozen_and_replaced(new)
+        moving = {*changed, *unfrozen, *replaced}
+        for bucket in {zparam.bucket for zparam in moving if zparam.bucket}:  # Their old buckets are given up whole.
+            moving.update(other for other in bucket.members if other.model is model)
+        self.placer.restore([zparam for zparam in model.zparams if zparam in replaced], None)
+        model.zparams = [zparam for zparam in model.zparams if zparam not in replaced]
+        trainable = {zparam for zparam in moving if zparam in unfrozen or (zparam.trainable and zparam not in new)}
+        self.placer.place([zparam for zparam in model.zparams if zparam in moving], trainable, cast)
+        self._install_hooks()
+
+    def _agree_on_unfrozen_and_replaced(self, new: set[ZeroParam]) -> tuple[set[ZeroParam], set[ZeroParam]]:
+        """`requires_grad` may differ between ranks, as when each runs another adapter, so one rank's word is enough."""
+        model = self.params
+        to_train = [z.id for z in model.zparams if z.wants_training() and (z in new or not z.trainable)]
+        if {zparam.param for zparam in model.zparams if not zparam.loose}.difference(model.module.parameters()):
+            model.live_optimizers()  # One that was dropped must not keep a replaced layer alive.
+        members = model.members()
+        reports = self._comm.exchange((to_train, [z.id for z in model.zparams if z.param not in members]))
+        unfrozen = {key for keys, _ in reports for key in keys}
+        replaced = set.intersection(*(set(keys) for _, keys in reports))
+        return {z for z in model.zparams if z.id in unfrozen}, {z for z in model.zparams if z.id in replaced}
+
+    def _undo_lone_casts(self) -> None:
+        """A cast to the stored dtype does nothing to an unsharded model, so a rank may make it without the rest."""
+        cast = [z for z in self.params.zparams if z.bucket and z.bucket.kind.dtype != z.param.dtype == z.stored_dtype]
+        everywhere = set.intersection(*map(set, self._comm.exchange([zparam.id for zparam in cast])))
+        for zparam in cast:
+            if zparam.id not in everywhere:
+                param, grad = zparam.param, zparam.param.grad
+                zparam.before_load(param.data)
+                param.grad = None
+                param.data = param.data.to(zparam.home.kind.dtype)
+                if isinstance(grad, ShardedTensor):
+                    param.grad = ShardedTensor.over(grad.shard, param.dtype)
+                elif grad is not None:
+                    param.grad = grad.to(param.dtype)
+                zparam.hook_autograd()
+                self._casts_inputs = True
+
+    # Hooks
+
+    def _install_hooks(self) -> None:
+        model, root = self.params, self.params.module
+        self._hooks.close()
+        precision_hooks.install(model, self._comm.groups, self._hooks)
+        if model.config.stage == 3:
+            module_hooks.install(root, model.config, self._unshard, self._hooks)
+        for module in filter(takes_hooks, (root, *root.children())):  # A training step may bypass the root.
+            if any(True for _ in module.parameters()):
+                is_entry = module is root or type(root).forward is nn.Module.forward
+                hook = Hook(self._before_module, is_entry)
+                self._hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+        model.buffers = BufferBroadcast(root) if model.config.broadcast_buffers else None
+
+    def _before_module(self, is_entry: bool, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+        config = self.params.config
+        if not torch.compiler.is_compiling() and (is_entry or not self.params.scanned):
+            self._before_forward()
+        is_narrow = config.param_dtype in (torch.bfloat16, torch.float16)
+        if is_entry and is_narrow and self._casts_inputs and not config.sections.autocast:
+            return precision_hooks.cast_inputs(config.param_dtype, args, kwargs)  # type: ignore[arg-type]
+        return None
+
+    def _before_forward(self) -> None:
+        model, services, dtype = self.params, self.services, self.params.config.param_dtype
+        services.fence.start_of_forward()
+        services.offloading.before_forward()
+        for optimizer in model.optimizers:
+            optimizer.recover()
+        if model.scan() and dtype is not None:
+            with internal():
+                if self._casts_inputs:
+                    self.placer.cast_new_params(dtype)
+                self._casts_inputs = any(zparam.param.dtype == dtype for zparam in model.zparams)
+        model.scanned = True
+
+
+def _bucket_bytes(module: nn.Module, config: ZeroConfig, device: torch.device | None) -> float:
+    """Even a small model gets several buckets, or nothing would overlap."""
+    trained = [param for param in module.parameters() if param.requires_grad]
+    size = sum(param.numel() * (config.param_dtype or param.dtype).itemsize for param in trained)
+    on_gpu = device.type != "cpu" if device else any(not param.is_cpu for param in module.parameters())
+    smallest = _SMALLEST_GPU_BUCKET if on_gpu else _SMALLEST_CPU_BUCKET
+    return min(config.bucket_mb * 2**20, max(size / 8, smallest))
+
+
+_global_hooks: list[contextlib.ExitStack] = []
+
+
+def _update_global_hooks() -> None:
+    """They tell of new parameters and of unknown optimizers, and are set only while some model is sharded."""
+    needed = any(sharded.params.id for sharded in _SHARDED.values())
+    if needed and not _global_hooks:
+        _global_hooks.append(undo := contextlib.ExitStack())
+        undo.enter_context(
+            nn.modules.module.register_module_parameter_registration_hook(model_params.note_registration)
+        )
+        undo.enter_context(nn.modules.module.register_module_module_registration_hook(model_params.note_registration))
+        step_hooks.install(_convert, undo)
+    elif _global_hooks and not needed:
+        _global_hooks.pop().close()
+
+
+def _convert(optimizer: Optimizer, model: ModelParams) -> ShardedOptimizer:
+    return sharded_model_of(model).services.convert(optimizer, model)

@@ -1,0 +1,1 @@
+"""Optimizers: their kinds, their state, the update and its offload."""

@@ -1,0 +1,101 @@
+"""Notices at a step that the ranks hold different weights, or have scaled their gradients by different factors.
+
+Both show only in values on the device. Waiting for those would leave a GPU idle, so there they are copied out in the
+background and compared at the next step.
+"""
+
+import warnings
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import zero_kernels
+
+from .._base.errors import ZeroError
+from .._comm.communicator import Communicator
+from .._comm.diagnosis import describe
+from .._params.bucket import Bucket
+from .._storage.streams import Event
+
+
+class _Sample(NamedTuple):
+    names: list[str]
+    checksums: Tensor | None  # of the weights with those names
+    factors: Tensor | None
+    copied: Event
+
+
+class Audit:
+    """One for each optimizer. All ranks make the same calls."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._due: _Sample | None = None
+        self._named: set[str] = set()  # weights that a warning has been given for
+        self._on_its_way: _Sample | None = None
+
+    def sample(self, buckets: list[Bucket], factors: list[Tensor]) -> None:
+        """Before the update: of the resident weights in `buckets`, and the factors that gradients were scaled by."""
+        resident = [bucket for bucket in buckets if bucket.weights.resident]
+        resident = [bucket for bucket in resident if bucket.kind.device == resident[0].kind.device]
+        parts = [part for bucket in resident for part in bucket.layout.split_into_words(bucket.writes.own_weights)]
+        checksums = zero_kernels.checksums(parts) if parts else None
+        stacked = torch.stack([factor.to(factors[0].device, torch.float32) for factor in factors]) if factors else None
+        device = next((t.device for t in (checksums, stacked) if t is not None and not t.is_cpu), torch.device("cpu"))
+        copies = [None if t is None else t.to("cpu", non_blocking=True) for t in (checksums, stacked)]
+        names = [zparam.name for bucket in resident for zparam in bucket.members]
+        sample = _Sample(names, copies[0], copies[1], Event(device))
+        self._due, self._on_its_way = (sample, None) if device.type == "cpu" else (self._on_its_way, sample)
+
+    def report(self) -> tuple[int, int, int]:
+        """For `compare`, which takes those of all ranks."""
+        if self._due is None:
+            return 0, 0, 0
+        self._due.copied.synchronize()
+        checksums, factors = (_values(each) for each in (self._due.checksums, self._due.factors))
+        return zlib.crc32(repr(checksums).encode()), len(factors), zlib.crc32(repr(factors).encode())
+
+    def compare(self, reports: list[tuple[int, int, int]]) -> bool:
+        """True if the weights differed."""
+        due, self._due = self._due, None
+        factors = _values(due and due.factors)
+        counts = [count for _, count, _ in reports]  # a rank that skipped backward has clipped less often
+        if len({digest for _, count, digest in reports if count == max(counts)}) > 1:
+            raise ZeroError(
+                "In the step before this one, the ranks did not clip or scale their gradients alike (the factors were "
+                f"{describe(self._comm.exchange(factors[:3]))}). Use the same bound and factors on every rank."
+            )
+        if len({digest for digest, _, _ in reports}) == 1:
+            return False
+        self._warn_of_differences(due.names if due else [], _values(due and due.checksums))
+        return True
+
+    def compare_stage_3(self, buckets: list[Bucket]) -> None:
+        """For buckets that some rank has written to alone."""
+        checksums = [checksum for bucket in buckets for checksum in self._checksums_as_written(bucket)]
+        self._warn_of_differences([zparam.name for bucket in buckets for zparam in bucket.members], checksums)
+
+    def _warn_of_differences(self, names: list[str], checksums: list[int]) -> None:
+        by_name = zip(names, *self._comm.exchange(checksums))
+        differing = [name for name, *by_rank in by_name if len(set(by_rank)) > 1 and name not in self._named]
+        self._named.update(differing)
+        if differing:
+            more = f" and {len(differing) - 3} more" if len(differing) > 3 else ""
+            warnings.warn(
+                f"plain-zero: at a step, the ranks had written different values to {', '.join(differing[:3])}{more}. "
+                "Each part of a weight then takes the values of the rank that holds its shard. Write the same on "
+                "every rank, or undo the write before the step.",
+                stacklevel=2,
+            )
+
+    @staticmethod
+    def _checksums_as_written(bucket: Bucket) -> list[int]:
+        shared = bucket.launch_gather(keep=False)
+        weights = bucket.writes.own_weights.to(bucket.kind.device) if bucket.writes.diverged else shared
+        return zero_kernels.checksums(bucket.layout.split_into_words(weights)).tolist()
+
+
+def _values(tensor: Any) -> list:
+    return [] if tensor is None else tensor.tolist()

@@ -1,0 +1,45 @@
+"""How much of the model an optimizer must see to give its usual result."""
+
+from enum import StrEnum
+
+import torch
+from torch.optim import Optimizer
+
+from .._base.errors import ZeroError
+
+
+class Sharding(StrEnum):
+    ELEMENTWISE = "elementwise"  # each rank updates its local shards
+    TENSORWISE = "tensorwise"  # each tensor is updated whole, by one rank
+    REPLICATED = "replicated"  # every rank updates everything
+
+
+_ELEMENTWISE = "SGD Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adagrad Adadelta ASGD".split()
+_KNOWN = {  # by package and exact class: a subclass may do anything
+    **{("torch", name): Sharding.ELEMENTWISE for name in _ELEMENTWISE},
+    ("lion_pytorch", "Lion"): Sharding.ELEMENTWISE,
+    ("torch", "Muon"): Sharding.TENSORWISE,
+    ("torch", "Adafactor"): Sharding.TENSORWISE,
+    ("transformers", "Adafactor"): Sharding.TENSORWISE,
+    ("torch_optimizer", "Lamb"): Sharding.TENSORWISE,
+}
+
+
+def sharding_of(optimizer: Optimizer, world: int) -> Sharding | None:
+    """None for a class that is neither known nor declared."""
+    cls = type(optimizer)
+    if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):
+        raise TypeError(f"Expected an optimizer, got {cls.__name__}. Settings are keywords, as in stage=2.")
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise ZeroError("SparseAdam needs sparse gradients, which plain-zero cannot shard. Use Adam and sparse=False.")
+    if isinstance(optimizer, torch.optim.LBFGS) and world > 1:
+        raise ZeroError(
+            "LBFGS cannot run on several ranks: it steers by the closure's loss, and each rank sees only its own. "
+            "Run it in one process, or use another optimizer."
+        )
+    if (declared := getattr(optimizer, "zero_sharding", None)) is not None:
+        if declared not in list(Sharding):
+            raise ValueError(f"{cls.__name__}.zero_sharding must be one of {', '.join(Sharding)}, not {declared!r}.")
+        return Sharding(declared)
+    package = cls.__module__.partition(".")[0]
+    return Sharding.TENSORWISE if package == "bitsandbytes" else _KNOWN.get((package, cls.__name__))

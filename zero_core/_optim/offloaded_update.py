@@ -1,0 +1,235 @@
+"""The Adam update of offloaded buckets, which the CPU and the device share.
+
+    device   state in ─► kernel ─► state out        several batches at a time, so that PCIe is busy both ways
+    CPU      kernel ─► weights in                   weights that the program has written to go out first
+
+The device takes batches from the front, for which `StatePrefetcher` has fetched state. The CPU takes them from the
+back, whose gradients reached it first. The two kernels agree bit for bit, so no result shows where they met.
+"""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+import zero_kernels
+from zero_kernels import AdamSegment
+
+from .._grads.grad_offload import GradOffload
+from .._params import writes
+from .._params.bucket import Bucket
+from .._storage import layout
+from .._storage.pinned import ReusableBlock
+from .._storage.streams import CopyStream, CopyStreams, Event
+from .state_prefetcher import StatePrefetcher
+
+_AHEAD = 3  # batches that wait for the CPU
+_BUFFERS = 7  # for their weights, which stay until the copy to the device has read them
+_TENSORS = ("master", "weight", "grad", "exp_avg", "exp_avg_sq")
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Job:
+    """The update of one bucket."""
+
+    bucket: Bucket
+    unwritten: bool  # The weights are known to be the rounded masters, so the CPU need not see them.
+    gradients_arrived: Event | None
+    batches_left: int = 0
+    weights_ready: list[Event] = field(default_factory=list)
+    taken_by_device: list[tuple[Tensor, slice]] = field(default_factory=list)
+
+
+class _Batch(NamedTuple):
+    job: _Job
+    spans: list[tuple[AdamSegment, slice]]
+
+    def segments(self) -> list[AdamSegment]:
+        parts = []
+        for segment, span in self.spans:
+            cut = {name: getattr(segment, name)[span] for name in _TENSORS}
+            if segment.weight is segment.master:
+                cut["weight"] = cut["master"]
+            parts.append(segment._replace(**cut))
+        return parts
+
+
+@dataclass
+class _Buffer:
+    """Pinned memory for the weights of one of the CPU's batches."""
+
+    block: ReusableBlock = field(default_factory=ReusableBlock)
+    read: Event | None = None
+
+
+class _CpuBatch(NamedTuple):
+    job: _Job
+    segments: list[AdamSegment]  # with the buffer in place of the device's weights
+    device_weights: list[Tensor]
+    ready: Event
+    buffer: _Buffer
+
+
+class OffloadedUpdate:
+    """One for each device."""
+
+    def __init__(
+        self, device: torch.device, streams: CopyStreams, gradients: GradOffload, prefetcher: StatePrefetcher
+    ) -> None:
+        self._device = device
+        self._streams = streams
+        self._gradients = gradients
+        self._prefetcher = prefetcher
+        kernels = zero_kernels.backend(device), zero_kernels.backend(torch.device("cpu"))
+        self._device_helps = kernels == ("triton", "native")  # Only these two agree bit for bit.
+        self._buffers = itertools.cycle([_Buffer() for _ in range(_BUFFERS)])
+
+    def run(self, segments: dict[Bucket, list[AdamSegment]]) -> Iterator[Bucket]:
+        """Yields the buckets `from_both_ends`, each once the current stream can use its new weights."""
+        jobs = self._jobs(list(segments))
+        self._prefetcher.drop_stale()
+        batches = deque(batch for job in jobs for batch in _batches(job, segments[job.bucket]))
+        start = Event(self._device)
+        device_helps = self._device_helps
+        factors = {segment.factor for each in segments.values() for segment in each}
+        cpu_factors = {factor: factor.cpu() for factor in factors if factor is not None}
+        # A thread of its own keeps the CPU kernel going while this one feeds the device.
+        cpu = ThreadPoolExecutor(1, "plain_zero_update", self._start_thread, (torch.get_num_threads(),))
+        on_cpu: deque[tuple[Callable[[], None], _CpuBatch]] = deque()
+        try:
+            for job in from_both_ends(jobs):
+                while job.batches_left:
+                    device_helps = device_helps and self._feed_device(batches, start)
+                    while batches and len(on_cpu) < _AHEAD:
+                        batch = self._prepare_for_cpu(batches.pop(), start, cpu_factors)
+                        on_cpu.append((_submit(cpu, functools.partial(self._run_on_cpu, batch)), batch))
+                    if on_cpu:
+                        finish, batch = on_cpu.popleft()
+                        finish()
+                        self._send_weights(batch)
+                self._finish(job, updates_all=len(segments[job.bucket]) == len(job.bucket.members))
+                yield job.bucket
+        finally:  # Between steps anyone may read the state.
+            cpu.shutdown()
+            for stream in (*self._streams.pipelines, self._prefetcher.stream):
+                stream.last.synchronize()
+            self._prefetcher.clear()
+            for job in jobs:
+                self._prefetcher.note_update(job.bucket, job.taken_by_device)
+
+    def _jobs(self, buckets: list[Bucket]) -> list[_Job]:
+        # This asks about all buckets at once, since a later answer would queue behind the pipelines' copies.
+        unwritten = writes.unwritten([bucket.writes for bucket in buckets])
+        for bucket in buckets:
+            bucket.writes.rounded = None
+        return [_Job(bucket, known, self._gradients.arrived(bucket)) for bucket, known in zip(buckets, unwritten)]
+
+    def _finish(self, job: _Job, updates_all: bool) -> None:
+        for event in job.weights_ready:
+            event.wait()
+        if updates_all and self._device_helps and not job.bucket.kind.streamed:
+            job.bucket.writes.note_rounded()
+
+    # The device's part
+
+    def _feed_device(self, batches: deque[_Batch], start: Event) -> bool:
+        """Gives each idle pipeline a batch. False if the device has no room."""
+        for stream in self._streams.pipelines:
+            if batches and stream.last.reached():
+                if not self._run_on_device(stream, batches[0], start):
+                    return False
+                batches.popleft()
+        return True
+
+    def _run_on_device(self, stream: CopyStream, batch: _Batch, start: Event) -> bool:
+        """False, with nothing changed, if the device has no room."""
+        job, bucket, segments = batch.job, batch.job.bucket, batch.segments()
+        has_master = bucket.weights.master is not None
+        on_cpu = [name for name in _TENSORS if name != "weight" or (bucket.kind.streamed and has_master)]
+
+        def fetched(whole: AdamSegment, span: slice, name: str) -> Tensor:
+            if (copy := self._prefetcher.take(bucket, getattr(whole, name), span, stream)) is not None:
+                return copy
+            if name == "grad" and job.gradients_arrived is not None:
+                job.gradients_arrived.wait()
+            return stream.fetch(getattr(whole, name)[span])
+
+        with stream.after(start):
+            try:
+                copies: list[dict] = [{name: fetched(*span, name) for name in on_cpu} for span in batch.spans]
+            except torch.OutOfMemoryError:
+                return False
+            on_device = [segment._replace(**copy) for segment, copy in zip(segments, copies)]
+            zero_kernels.adam_(on_device if has_master else [each._replace(weight=each.master) for each in on_device])
+            for original, updated in zip(segments, on_device):
+                for name in on_cpu:
+                    if name != "grad":
+                        stream.copy(getattr(original, name), getattr(updated, name))
+        job.batches_left -= 1
+        job.weights_ready.append(stream.last)
+        # A master that is the shard itself has too many writers to be fetched ahead.
+        names = ("exp_avg", "exp_avg_sq", "master") if has_master else ("exp_avg", "exp_avg_sq")
+        job.taken_by_device += [(getattr(segment, name), span) for segment, span in batch.spans for name in names]
+        return True
+
+    # The CPU's part
+
+    def _prepare_for_cpu(self, batch: _Batch, start: Event, cpu_factors: dict) -> _CpuBatch:
+        job, kind, buffer, stream = batch.job, batch.job.bucket.kind, next(self._buffers), self._streams.to_cpu
+        segments = [segment._replace(factor=cpu_factors.get(segment.factor)) for segment in batch.segments()]
+        weights = [] if kind.streamed else [segment.weight for segment in segments]
+        with stream.after(start, buffer.read, job.gradients_arrived):
+            if weights:
+                sizes = [len(weight) for weight in weights]
+                copies = buffer.block.take(sum(sizes), kind.dtype, self._device).split(sizes)
+                segments = [each._replace(weight=copy, blank=job.unwritten) for each, copy in zip(segments, copies)]
+                if not job.unwritten:
+                    for copy, weight in zip(copies, weights):
+                        stream.copy(copy, weight)
+        return _CpuBatch(job, segments, weights, stream.last, buffer)
+
+    def _start_thread(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        if self._device.type == "cuda":  # Otherwise a wait for an event could start a context on GPU 0.
+            torch.cuda.set_device(self._device)
+
+    def _run_on_cpu(self, batch: _CpuBatch) -> None:
+        batch.ready.synchronize()
+        zero_kernels.adam_(batch.segments)
+
+    def _send_weights(self, batch: _CpuBatch) -> None:
+        stream = self._streams.to_device
+        with stream.after():
+            for weight, segment in zip(batch.device_weights, batch.segments):
+                stream.copy(weight, segment.weight)
+        batch.buffer.read = stream.last
+        batch.job.batches_left -= 1
+        batch.job.weights_ready.append(stream.last)
+
+
+def from_both_ends(items: list[T]) -> list[T]:
+    """The first, the last, the second, and so on: the order in which the device and the CPU finish their buckets."""
+    return [items[-1 - turn // 2] if turn % 2 else items[turn // 2] for turn in range(len(items))]
+
+
+def _submit(executor: ThreadPoolExecutor, work: Callable[[], None]) -> Callable[[], None]:
+    """To call the result finishes `work`."""
+    try:
+        return executor.submit(work).result
+    except RuntimeError:  # Executors take no work once the main thread has returned.
+        return work
+
+
+def _batches(job: _Job, segments: list[AdamSegment]) -> list[_Batch]:
+    spans = [(segment, span) for segment in segments for span in layout.batches(len(segment.master))]
+    runs = layout.split_by_size((((segment, span), layout.length(span)) for segment, span in spans), layout.BATCH)
+    job.batches_left = len(runs)
+    return [_Batch(job, run) for run in runs]

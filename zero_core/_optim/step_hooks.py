@@ -1,0 +1,78 @@
+"""Catches a call of the optimizer class's own `step`, which goes round the one that conversion puts on the instance.
+
+That is the first step of an optimizer that was never shown to the engine, and every step of one that the user has
+patched. The call is already on its way into the optimizer's code, so hooks swap the masters in and out around it.
+"""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Callable
+from types import FrameType
+
+from torch.optim import Optimizer
+
+from .._base import torch_optim
+from .._params.model_params import ModelParams
+from .._params.param import PARAMS
+from .master_swap import MasterParamSwap
+from .sharded_optimizer import CONVERTED, ShardedOptimizer
+
+
+def install(convert: Callable[[Optimizer, ModelParams], ShardedOptimizer], undo: contextlib.ExitStack) -> None:
+    """Sets hooks on all optimizers. Torch calls each from the frame of the step, by which they tell steps apart."""
+
+    def before(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+        converted = CONVERTED.get(id(optimizer))
+        if converted is not None:
+            converted.recover()
+        if MasterParamSwap.open:
+            return
+        if converted is None:
+            if (model := _trained_model(optimizer)) is None:
+                return
+            converted = convert(optimizer, model)
+        elif converted.in_own_step or not converted.rejoin_or_make_plain():
+            return
+        converted.caught = _CaughtStep(converted, sys._getframe(1))
+
+    def after(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+        converted = CONVERTED.get(id(optimizer))
+        if converted is not None and converted.caught is not None and converted.caught.frame is sys._getframe(1):
+            converted.caught.close()
+
+    undo.enter_context(torch_optim.before_any_step(before))
+    undo.enter_context(torch_optim.after_any_step(after))
+
+
+def _trained_model(optimizer: Optimizer) -> ModelParams | None:
+    zparams = (PARAMS.get(id(param)) for group in optimizer.param_groups for param in group["params"])
+    return next((zparam.model for zparam in zparams if zparam and zparam.trainable), None)
+
+
+class _CaughtStep:
+    """Its hooks run inside the user's, which so see the whole model. A nested `super().step()` has another frame."""
+
+    def __init__(self, converted: ShardedOptimizer, frame: FrameType) -> None:
+        self._converted = converted
+        self.frame = frame
+        self._hooks = torch_optim.hook_closest_to_step(converted.optimizer, self._swap_in, self._swap_out)
+
+    def _swap_in(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        if sys._getframe(1) is not self.frame:
+            return None
+        converted = self._converted
+        rest, kwargs, _ = converted.take_closure(args[1:], kwargs)
+        converted.stepper.swap_in_masters(converted.agree())
+        return (args[0], *rest), kwargs
+
+    def _swap_out(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+        if sys._getframe(1) is self.frame:
+            self._converted.stepper.swap_out_masters()
+
+    def has_ended(self) -> bool:
+        return not any(frame is self.frame for frame, _ in traceback.walk_stack(sys._getframe()))
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._converted.caught = None

@@ -1,0 +1,124 @@
+"""The parameters that one sharded model has now. Programs add, replace, unfreeze and cast them as they go."""
+
+import gc
+import weakref
+from collections.abc import Callable, Container
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._base.modes import internal
+from ..config import ZeroConfig
+from .buffers import BufferBroadcast
+from .param import PARAMS, ZeroParam
+
+_MODELS: weakref.WeakSet["ModelParams"] = weakref.WeakSet()
+
+
+class ModelParams:
+    """What the layers for gradients, optimizers and checkpoints know of a model."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        config: ZeroConfig,
+        bucket_bytes: float,
+        on_gradient: Callable[[ZeroParam, tuple], bool],
+        request_relayout: Callable[[], None],
+    ) -> None:
+        self.module = module
+        self.config = config
+        self.bucket_bytes = bucket_bytes
+        self.on_gradient = on_gradient
+        self._request_relayout = request_relayout
+        self.id = 0  # 0 before it is attached and after it is detached
+        self.zparams: list[ZeroParam] = []
+        self.optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # `ShardedOptimizer`s
+        self.on_new_optimizer: Callable[[Optimizer], None] | None = None  # All ranks call it, once it is converted.
+        self.buffers: BufferBroadcast | None = None
+        self.no_sync = False
+        self.scanned = False  # by a forward, since the last backward or step
+        self._module_ids: set[int] | None = None  # None once a module has got a new parameter or child
+        _MODELS.add(self)
+
+    @property
+    def holds_gradients(self) -> bool:
+        """Whether gradients are to stay whole on this rank for now."""
+        if not self.no_sync:
+            return False
+        if self.config.hold_in_no_sync is not None:
+            return self.config.hold_in_no_sync
+        return self.config.stage == 1 and not self.config.offload_optimizer
+
+    def live_optimizers(self) -> list[Any]:
+        """The same on every rank: one that the user has dropped is gone, whenever Python would have noticed."""
+        if self.optimizers:
+            gc.collect()
+        return list(self.optimizers)
+
+    def refresh(self, search: bool = False, skip: Container[ZeroParam] = ()) -> None:
+        """Gives new, unfrozen, resized or recast parameters a bucket. One rank alone may find that necessary."""
+        self.scanned = False
+        if self.id and self.scan(search, skip):
+            self._request_relayout()
+
+    def scan(self, search: bool = False, skip: Container[ZeroParam] = ()) -> bool:
+        """Notices what the program did to the parameters, without communication. True if some need a new bucket."""
+        needs_relayout = False
+        with internal():
+            if search or self._module_ids is None:
+                self._search()
+            for zparam in self.zparams:
+                if zparam in skip:
+                    continue
+                if zparam.bucket is not None and not zparam.is_in_bucket():
+                    if zparam.bucket.weights.is_gathered:
+                        zparam.take_in_assignment()
+                    else:
+                        zparam.hook_autograd()
+                    needs_relayout |= zparam.no_longer_fits()
+                if not zparam.id or (not zparam.trainable and zparam.wants_training()):
+                    zparam.hook_autograd()
+                    needs_relayout = True
+        return needs_relayout
+
+    def members(self) -> dict[Tensor, tuple[str, bool]]:
+        """The parameters of the module and of its optimizers, with their names, and whether they are loose."""
+        found: dict[Tensor, tuple[str, bool]] = {p: (name, False) for name, p in self.module.named_parameters()}
+        for number, optimizer in enumerate(self.optimizers):
+            for index, param in enumerate(optimizer.params()):
+                found.setdefault(param, (f"optimizer{number}.param{index}", True))
+        return found
+
+    def _search(self) -> None:
+        found = self.members()
+        self._module_ids = set(map(id, self.module.modules()))
+        self.zparams = [z for z in self.zparams if z.id or z.bucket or z.param in found]
+        for param, (name, loose) in found.items():
+            if (zparam := PARAMS.get(id(param))) is None:
+                self.zparams.append(ZeroParam(param, name, self, loose))  # type: ignore[arg-type]
+            elif zparam.model is self and not loose:
+                zparam.name = name
+                zparam.loose = False
+        # The ranks may have come upon new parameters at different times, and must list them in the same order.
+        position = {param: index for index, param in enumerate(found)}
+        self.zparams.sort(key=lambda z: (0, z.id) if z.id else (1, position.get(z.param, -1)))
+
+
+def note_registration(module: nn.Module, *_: Any) -> None:
+    """A global hook for new parameters and submodules. It spares each step a search of the whole model."""
+    for model in _MODELS:
+        if model._module_ids is not None and id(module) in model._module_ids:
+            model._module_ids = None
+
+
+def search_all_again() -> None:
+    """For when a model has let go of parameters that others may share."""
+    for model in _MODELS:
+        model._module_ids = None
+
+
+def models_of(params: Any) -> list[ModelParams]:
+    """The sharded models that any of these parameters belong to."""
+    return list(dict.fromkeys(zparam.model for param in params if (zparam := PARAMS.get(id(param)))))

@@ -1,0 +1,1 @@
+"""Stage 3: weights are gathered while they are used, and released in between."""

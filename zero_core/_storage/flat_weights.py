@@ -1,0 +1,87 @@
+"""The memory of one bucket's weights."""
+
+import torch
+from torch import Tensor
+
+from . import pinned
+from .layout import BucketLayout
+from .streams import ComputeStream
+
+
+class FlatWeights:
+    """The weights take up to three forms:
+
+        flat     the whole bucket in the compute dtype; the parameters are views of it
+        shard    this rank's part of the bucket, which a gather sends
+        master   the same part at full precision, if `shard` does not have that
+
+    A *resident* bucket always has `flat`, and its shard is a view of that. A stage-3 bucket has `flat` only while it is
+    gathered. If it is trainable and not offloaded, its shard is itself the master, and each gather rounds it.
+    """
+
+    def __init__(self, layout: BucketLayout, dtype: torch.dtype, device: torch.device, resident: bool) -> None:
+        self.layout = layout
+        self.dtype = dtype
+        self.device = device
+        self.resident = resident
+        self.master: Tensor | None = None
+        self.exposed = False  # whether the program can have written to `flat`
+        self.stream = ComputeStream(device)  # on which `flat` was last gathered
+        self._shard: Tensor | None = None
+        self._flat: Tensor | torch.UntypedStorage | None = None
+
+    def fill(self, exact: Tensor, trainable: bool, offloaded: bool, streamed: bool) -> None:
+        """Takes its first values from the whole bucket at master precision.
+
+        The master of an `offloaded` bucket is in CPU memory. So is the shard of a `streamed` one.
+        """
+        own = exact[self.layout.own]
+        shard_is_master = trainable and not self.resident and not offloaded
+        shard_dtype = exact.dtype if shard_is_master else self.dtype
+        if offloaded and not (streamed and exact.dtype == shard_dtype):
+            self.master = self._pinned_copy(own)
+        elif exact.dtype != shard_dtype:  # A frozen master is only there to be saved, so it need not be on the device.
+            self.master = own.to(self.device if trainable else "cpu", copy=True)
+        if self.resident:
+            self.flat = exact.to(self.dtype)
+        else:
+            shard = own.to(shard_dtype, copy=True)
+            self._shard = self._pinned_copy(shard) if streamed else shard
+
+    def _pinned_copy(self, values: Tensor) -> Tensor:
+        return pinned.zeros(len(values), values.dtype, self.device).copy_(values)
+
+    @property
+    def flat(self) -> Tensor | None:
+        if isinstance(self._flat, torch.UntypedStorage):
+            return torch.empty(0, dtype=self.dtype, device=self.device).set_(self._flat)
+        return self._flat
+
+    @flat.setter
+    def flat(self, flat: Tensor | None) -> None:
+        # Resident weights are kept as bare memory. Their parameters have storages of their own over it, so a tool
+        # that adds up the storages of all live tensors would otherwise count them twice.
+        self._flat = flat.untyped_storage() if flat is not None and self.resident else flat
+
+    @property
+    def is_gathered(self) -> bool:
+        return self._flat is not None
+
+    @property
+    def gathered(self) -> Tensor:
+        """`flat`, for callers that know that it is there."""
+        flat = self.flat
+        assert flat is not None
+        return flat
+
+    @property
+    def shard(self) -> Tensor:
+        return self.gathered[self.layout.own] if self._shard is None else self._shard
+
+    @property
+    def exact_shard(self) -> Tensor:
+        """Whichever of `master` and `shard` has full precision."""
+        return self.shard if self.master is None else self.master
+
+    def new_flat(self, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(self.layout.numel, dtype=dtype or self.dtype, device=self.device)

@@ -1,0 +1,87 @@
+"""This rank's share of the machine: its CPU memory and its cores."""
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from .._base.errors import ZeroError
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def ranks_here() -> int:
+    """How many ranks share this machine."""
+    if not dist.is_initialized() or dist.get_backend() == "fake":
+        return 1
+    world = dist.get_world_size()
+    return min(int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count() or world, world)
+
+
+def _numbers(path: Path) -> list[int]:
+    """Empty if the file is missing or says "max"."""
+    try:
+        return [int(word) for word in path.read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _table(path: Path) -> dict[str, int]:
+    try:
+        return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+    except (OSError, ValueError):
+        return {}
+
+
+def free_memory() -> int | None:
+    """The bytes that this machine, and the container if there is one, can still give. None if unknown."""
+    limits = [kib * 1024 for name, kib in _table(Path("/proc/meminfo")).items() if name == "MemAvailable"]
+    for folder, limit, used in (
+        (_CGROUP, "memory.max", "memory.current"),
+        (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+    ):
+        if len(numbers := _numbers(folder / limit) + _numbers(folder / used)) == 2:
+            statistics = _table(folder / "memory.stat")
+            cached = statistics.get("active_file", 0) + statistics.get("inactive_file", 0)
+            limits.append(numbers[0] - numbers[1] + cached)
+    return min(limits, default=None)
+
+
+@functools.cache
+def _cores() -> tuple[int, int]:
+    """Those that this process may run on, and those that all ranks here have together."""
+    total = os.cpu_count() or 1
+    mine = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
+    with contextlib.suppress(AttributeError, OSError):  # the launcher's, in case it has bound each rank to its own
+        total = max(len(os.sched_getaffinity(os.getppid())), mine)
+    old_style = _numbers(_CGROUP / "cpu/cpu.cfs_quota_us") + _numbers(_CGROUP / "cpu/cpu.cfs_period_us")
+    quota = _numbers(_CGROUP / "cpu.max") or old_style
+    return mine, min(total, math.ceil(quota[0] / quota[1])) if len(quota) == 2 and quota[0] > 0 else total
+
+
+def threads() -> int:
+    if chosen := os.environ.get("PLAIN_ZERO_THREADS"):
+        if not chosen.isdecimal() or not int(chosen):
+            raise ZeroError(f"PLAIN_ZERO_THREADS must be a number of threads, 1 or more, not {chosen!r}.")
+        return int(chosen)
+    mine, total = _cores()
+    return max(min(mine, total // ranks_here()), 1)
+
+
+@contextlib.contextmanager
+def all_threads(wanted: bool = True) -> Iterator[None]:
+    """Torch's operations and the CPU kernel use this rank's share of the cores, where torchrun would give them one."""
+    before = torch.get_num_threads()
+    if not wanted or before == (count := threads()):
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,0 +1,198 @@
+"""All that an adapter for a training framework may call, beside the public `shard`, `Engine` and `ZeroConfig`.
+
+It is internal to plain-zero, so these names may change. An adapter has no collective or shard arithmetic of its own.
+
+    settings      make_config, for_engine, agreed, accumulation; `deepspeed_files` has what a DeepSpeed config describes
+    training      engine_of, add_optimizer, empty_loss, join, detach_if_room
+    saving        stored_state_dict, snapshot, wait_for_saves, random_state
+    loading       is_checkpoint, open_checkpoint, read_alone, with_base, refuse_deepspeed, set_random_state
+"""
+
+import dataclasses
+import os
+import random
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from . import _settings as deepspeed_files
+from ._checkpoint.format import is_checkpoint, refuse_deepspeed
+from ._checkpoint.load import Checkpoint
+from ._checkpoint.snapshot import Snapshot
+from ._checkpoint.unsharded import read_alone, with_base
+from ._model.services import Services, all_services, services_for
+from ._model.sharded_model import sharded_model_of
+from ._optim.sharded_optimizer import CONVERTED
+from ._params.exact import whole_state_dict
+from ._params.model_params import models_of
+from ._settings._sections import Sections
+from ._storage import machine
+from .config import ZeroConfig
+from .engine import Engine
+
+__all__ = [
+    "Checkpoint", "Snapshot", "accumulation", "add_optimizer", "agreed", "deepspeed_files", "detach_if_room",
+    "empty_loss", "engine_of", "for_engine", "is_checkpoint", "join", "make_config", "open_checkpoint", "random_state",
+    "read_alone", "refuse_deepspeed", "set_random_state", "snapshot", "stored_state_dict", "wait_for_saves",
+    "with_base",
+]  # fmt: skip
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+# Settings
+
+
+def make_config(config: ZeroConfig | Mapping | str | os.PathLike | None, **settings: Any) -> ZeroConfig:
+    """From a config or a DeepSpeed file, and keywords. A keyword may fill in a file's "auto", but not contradict it."""
+    if config is None or isinstance(config, ZeroConfig):
+        return (config or ZeroConfig()).replace(**settings)
+    fields = deepspeed_files.read(config, script_stage=settings.get("stage", 0))
+    for name in settings.keys() & fields.keys():
+        agreed(name, fields[name] or None, fields["source"], settings[name], "the script")
+    return ZeroConfig().replace(**fields | settings)
+
+
+def for_engine(config: ZeroConfig, precision: str | None, device: torch.device, autocast: bool = True) -> ZeroConfig:
+    """What to give `shard`: the config less what the framework applies itself.
+
+    `precision` is the framework's "fp16" or "bf16", if any. It sets the weights' dtype, unless the user has.
+    """
+    return dataclasses.replace(
+        config,
+        param_dtype=config.param_dtype or _DTYPES.get(precision or ""),
+        device=config.device or device,
+        broadcast_buffers=config.broadcast_buffers is not False,
+        gradient_clipping=None,
+        gradient_accumulation_steps=None,
+        sections=Sections(skips_overflow=config.sections.skips_overflow, autocast=autocast and precision in _DTYPES),
+    )
+
+
+def agreed(what: str, file_value: Any, file: str | None, script_value: Any, script: str) -> Any:
+    """The one value that was given, or None. Two different ones are an error."""
+    if file_value is not None and script_value is not None and file_value != script_value:
+        raise ValueError(
+            f"{what} is {file_value} in {file or 'the ZeRO settings'}, but {script_value} in {script}. "
+            'Make them the same, or set it in one place only (in a DeepSpeed file, write "auto").'
+        )
+    return script_value if file_value is None else file_value
+
+
+def accumulation(config: ZeroConfig, world: int, steps: int | None, micro: int | None, script: str) -> int | None:
+    """The accumulation steps, after checking them and the batch sizes against the script's."""
+    file, sections = config.source, config.sections
+    steps = agreed("gradient_accumulation_steps", config.gradient_accumulation_steps, file, steps, script)
+    micro = agreed("The batch size a device", sections.micro_batch_size, file, micro, script)
+    if sections.batch_size and micro:
+        steps = steps or max(sections.batch_size // (micro * world), 1)
+        total = f"{script} ({micro} a device x {steps} accumulation steps x {world} ranks)"
+        agreed("train_batch_size", sections.batch_size, file, micro * steps * world, total)
+    return steps
+
+
+# Training
+
+
+def engine_of(model: nn.Module) -> Engine | None:
+    """The engine of a sharded model, also if torch.compile has wrapped that since."""
+    inner = getattr(model, "_orig_mod", model)
+    for services in all_services():
+        for sharded in services.models:
+            if sharded.module is model or sharded.module is inner:
+                return Engine(sharded_model_of(sharded))
+    return None
+
+
+def add_optimizer(optimizer: Optimizer) -> None:
+    """To each sharded model that it has parameters of and does not know it yet. Every rank calls it."""
+    known = CONVERTED[id(optimizer)].models if id(optimizer) in CONVERTED else ()
+    for model in models_of(param for group in optimizer.param_groups for param in group["params"]):
+        if model not in known:
+            Engine(sharded_model_of(model)).add_optimizer(optimizer)
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, param: Tensor) -> Tensor:
+        return torch.zeros((), device=param.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:  # type: ignore[override]
+        return None
+
+
+def empty_loss(engine: Engine) -> Tensor:
+    """A loss whose backward gives no gradient, and still meets the other ranks' backward."""
+    return _NoGradient.apply(next(param for param in engine.model.parameters() if param.requires_grad))
+
+
+def join(config: ZeroConfig, note: Any) -> Any:
+    """For a rank that has run out of data. It takes part in the others' steps, and returns the last one's `note`."""
+    services = _services(config)
+    return services.comm.broadcast_object(note, source=services.join())
+
+
+def detach_if_room(engine: Engine, device: torch.device) -> bool:
+    """Gives users a plain model back after training, unless it is one that only fits sharded. Every rank calls it."""
+    size = sum(param.numel() * 4 for param in engine.model.parameters())
+    if device.type == "cuda":
+        room = torch.cuda.get_device_properties(device).total_memory / 2
+    else:
+        free = machine.free_memory() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room = free / 2 / machine.ranks_here()
+    coordinator = engine._services.coordinator
+    fits = all(coordinator.meet("the end of training", size < room))
+    if fits:
+        engine.detach(device, optimizer_state=False)
+    return fits
+
+
+# Saving and loading
+
+
+def stored_state_dict(engine: Engine, keep: bool, wanted: Callable[[str], bool] | None = None) -> dict[str, Any]:
+    """The state as `detach` would leave it, on the CPU. A rank that does not `keep` it only helps."""
+    return whole_state_dict(engine.model, keep, as_stored=True, wanted=wanted)
+
+
+def snapshot(config: ZeroConfig) -> Snapshot:
+    """Begins a sharded checkpoint."""
+    return _services(config).snapshot()
+
+
+def open_checkpoint(config: ZeroConfig, folder: str | os.PathLike, trusted: bool = False) -> Checkpoint:
+    """Every rank calls it. If the folder is `trusted`, its files can run code."""
+    return _services(config).open_checkpoint(folder, trusted)
+
+
+def wait_for_saves() -> None:
+    """For those in the background. It raises what they raised."""
+    for services in all_services():
+        services.saver.wait()
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    """In types that a restricted unpickler takes."""
+    kind, keys, *rest = numpy.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (kind, numpy.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+    }
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    numpy.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if state["cuda"] is not None and device.type == "cuda":
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def _services(config: ZeroConfig) -> Services:
+    return services_for(config, torch.device("cpu"))
