@@ -18,6 +18,7 @@ from lightning_zero import ZeroStrategy
 from tests.support import accelerate_runs, checkpoint_cases, lightning_runs, loops, optimizer_cases, precision_cases
 from tests.support.harness import Run, Tower, adamw, assert_same, compare, offloading, settings_for
 from tests.support.loops import NAMES
+from tests.support.optimizer_cases import MAKERS
 from tests.support.probes import buckets_of
 from tests.support.ranks import DEVICE
 from tests.support.slow_link import slow_link
@@ -295,6 +296,16 @@ def test_a_job_that_cannot_fit_is_refused_before_anything_changes():
     assert "step" not in vars(optimizer)
 
 
+@pytest.mark.parametrize("name", ["sgd", "adam", "amsgrad", "rmsprop", "nadam", "asgd", "adadelta", "adagrad"])
+def test_the_estimate_counts_what_an_optimizer_keeps(name):
+    optimizer = MAKERS[name]([param := torch.nn.Parameter(torch.ones(3))])
+    param.grad = torch.ones(3)
+    optimizer.step()
+    kept = sum(value.shape == param.shape for value in optimizer.state[param].values())
+    fp32_gradients = 0 if name == "adam" else 1
+    assert estimate._tensors_kept(optimizer) == kept + fp32_gradients
+
+
 def test_settings():
     with pytest.raises(ValueError, match="NVMe is not supported"):
         ZeroConfig(offload_optimizer="nvme")
@@ -318,7 +329,7 @@ def test_a_script_and_a_launchers_file_share_the_settings(monkeypatch):
     assert ZeroStrategy(stage=3, config=_plugin.launch()["deepspeed"]).config.offload_params
     launched_with(stage=3, offload_optimizer=cpu)
     config = ZeroPlugin(offload_fraction=0.3, offload_params=True)._resolved()
-    assert config == ZeroConfig(stage=3, offload_fraction=0.3, **BOTH)
+    assert config == ZeroConfig(stage=3, offload_fraction=0.3, sections=config.sections, **BOTH)
     launched_with(stage=2, offload_optimizer=cpu | {"ratio": 0.3})
     with pytest.raises(ValueError, match=r"offload_fraction is 0\.3 in ds\.json, but 0\.9"):
         ZeroPlugin(offload_fraction=0.9)._resolved()

@@ -139,7 +139,7 @@ def test_the_docs_name_every_key():
 
 def test_shard_refuses_what_only_a_framework_applies():
     config = ZeroConfig.from_deepspeed({"gradient_clipping": 1})
-    with pytest.raises(ZeroError, match=r"only a host.*gradient_clipping=None"):
+    with pytest.raises(ZeroError, match=r"only Lightning and Accelerate.*gradient_clipping=None"):
         zero_core.shard(Tower(), config=config)
     zero_core.shard(Tower(), config=config, gradient_clipping=None).detach()
 

@@ -44,6 +44,20 @@ class DeclaredAdam(optim.Adam):
         return super().step(closure)
 
 
+class MuMomentum(optim.Optimizer):
+    """Names its moment as optax does. In torch's ASGD the same name is a scalar."""
+
+    zero_sharding = "elementwise"
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.05})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            p -= 0.05 * self.state[p].setdefault("mu", torch.zeros_like(p)).mul_(0.5).add_(p.grad)
+
+
 def matrices(params):
     return [p for p in params if p.ndim == 2]
 
@@ -69,6 +83,7 @@ MAKERS = {
     "muon": lambda params: optim.Muon(matrices(params), 1e-4, ns_steps=1),
     "8-bit": eight_bit,
     "declared elementwise": lambda params: DeclaredAdam(params, 0.02, eps=0.01),
+    "a moment named mu": lambda params: MuMomentum(matrices(params)),
     "declared tensorwise": TrustRatio,
     "unknown": Normalised,
 }

@@ -119,6 +119,7 @@ class Saver:
         return {name: found[name] for name in tensors}
 
     def _fingerprints(self, zparam_ids: tuple[int, ...]) -> list[int]:
+        """A request."""
         shares = (weights.own_share(self._coordinator.find(key), self._comm) for key in zparam_ids)
         mine = [format.fingerprint(share.values(), share.span.start) for share in shares]
         return [sum(parts) % 2**64 for parts in zip(*self._comm.shards.exchange(mine))]

@@ -41,7 +41,9 @@ def take_out_tensors(tree: Any) -> tuple[Any, dict[str, dict], dict[str, LocalSh
     def take(leaf: Any, path: str) -> Any:
         if not isinstance(leaf, Tensor):
             return leaf
-        in_shards = isinstance(leaf, ShardedTensor) and leaf.is_whole and not isinstance(leaf.shard, GradShard)
+        in_shards = (
+            isinstance(leaf, ShardedTensor) and leaf.has_param_geometry and not isinstance(leaf.shard, GradShard)
+        )
         if in_shards and leaf.dtype in _SAFETENSORS_DTYPES:
             source = identity = leaf.shard  # type: ignore[attr-defined]
             layout = source.layout

@@ -24,7 +24,7 @@ from .sharded_tensor import ShardedTensor
 
 class GradAccumulator:
     def __init__(self, reducer: GradReducer, spares: SpareGrads, expect_end: Callable[[], None]) -> None:
-        """`expect_end` has the end of the running backward reported."""
+        """`expect_end` is `BackwardEnd.expect`: it has `Gradients` finish when the running backward ends."""
         self._reducer = reducer
         self._spares = spares
         self._expect_end = expect_end
@@ -32,32 +32,32 @@ class GradAccumulator:
         self.arrived: dict[ZeroParam, GradShard] = {}  # those that this rank has had a gradient for in it
         self.held: dict[ZeroParam, GradShard] = {}  # those with an unsent gradient
         self._lock = threading.RLock()  # Autograd has a thread for each device.
-        self._unshared = torch_autograd.references_of_new_gradients()
+        self._references_if_unshared = torch_autograd.references_of_new_gradients()
 
     def on_gradient(self, zparam: ZeroParam, grads: tuple[Any]) -> bool:
         """Called by the parameter's hook. False leaves the gradient to torch, and the end of backward picks it up."""
         with self._lock, no_torch_overrides():
-            is_unshared = zparam.trainable and torch_autograd.references(grads) in self._unshared
-            return (is_unshared and self._take_as_it_is(zparam, grads[0])) or self._take(zparam, grads[0])
+            is_unshared = zparam.trainable and torch_autograd.references(grads) in self._references_if_unshared
+            return (is_unshared and self._try_take_without_copy(zparam, grads[0])) or self._take(zparam, grads[0])
 
-    def _take_as_it_is(self, zparam: ZeroParam, grad: Tensor) -> bool:
-        """The usual case of `_take`, for a gradient that nothing else holds, so that it needs no copy."""
+    def _try_take_without_copy(self, zparam: ZeroParam, grad: Tensor) -> bool:
+        """The fast path, for a gradient that nothing else holds. False if anything is unusual: `_take` handles that."""
         param, model = zparam.param, zparam.model
         if not param.requires_grad or grad.requires_grad or (model.no_sync and model.holds_gradients):
             return False
         self.reached[model] = None
         self._expect_end()
         staging = self._staging_for(zparam)
-        expected = staging.expected.get(zparam)
-        if expected is None or expected.shard.unsent is not None or not staging.stream.is_current():
+        expected_grad = staging.expected.get(zparam)
+        if expected_grad is None or expected_grad.shard.unsent is not None or not staging.stream.is_current():
             return False
-        if param.grad is not expected:
-            if param.grad is not None or self._spares.get(zparam) is not expected:
+        if param.grad is not expected_grad:
+            if param.grad is not None or self._spares.get(zparam) is not expected_grad:
                 return False
             param.grad = self._spares.pop(zparam)
-        self.arrived[zparam] = shard = expected.shard
+        self.arrived[zparam] = shard = expected_grad.shard
         shard.contributed = True
-        self._reducer.stage(staging, zparam, shard, grad)
+        self._reducer.enqueue(staging, zparam, shard, grad)
         return True
 
     def _take(self, zparam: ZeroParam, grad: Tensor | None) -> bool:
@@ -98,7 +98,7 @@ class GradAccumulator:
         return self._take(zparam, grad)
 
     def claim(self, zparam: ZeroParam, contributes: bool = True) -> GradShard:
-        """The shard behind `.grad`, made if need be. A tensor that the program put there is this rank's share."""
+        """The shard behind `.grad`, made if need be. A plain tensor there is this rank's contribution to the mean."""
         shard = live_shard(zparam)
         if shard is None:
             assigned = zparam.param.grad
@@ -133,7 +133,7 @@ class GradAccumulator:
     def _send(self, zparam: ZeroParam, shard: GradShard, grad: Tensor | None) -> None:
         staging = self._staging_for(zparam)
         self.arrived[zparam] = shard
-        self._reducer.stage_sum(staging, zparam, shard, grad)
+        self._reducer.enqueue_sum(staging, zparam, shard, grad)
 
     def _staging_for(self, zparam: ZeroParam) -> Staging:
         return self._reducer.staged.get(zparam.bucket) or self._reducer.open(zparam, self.arrived)  # type: ignore[arg-type]

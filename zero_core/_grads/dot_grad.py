@@ -7,7 +7,7 @@ works without a hook.
 from torch import Tensor
 
 from .._params.param import ZeroParam
-from .local_shard import GradientEvents, GradShard
+from .local_shard import GradientOps, GradShard
 from .registry import ShardRegistry
 from .sharded_tensor import ShardedTensor
 
@@ -15,7 +15,7 @@ from .sharded_tensor import ShardedTensor
 def live_shard(zparam: ZeroParam) -> GradShard | None:
     """The shard behind the parameter's `.grad`, unless that is None or a tensor of the program's."""
     grad = zparam.param.grad
-    if type(grad) is not ShardedTensor or not (zparam.trainable and grad.is_whole):
+    if type(grad) is not ShardedTensor or not (zparam.trainable and grad.has_param_geometry):
         return None
     shard = grad.shard
     is_its_own = shard.layout is zparam.layout and type(shard) is GradShard and shard.param_id == id(zparam.param)
@@ -39,13 +39,13 @@ class SpareGrads(dict[ZeroParam, ShardedTensor]):
     some rank turns out to have had one. So a parameter that no rank used keeps None.
     """
 
-    def __init__(self, registry: ShardRegistry, events: GradientEvents) -> None:
+    def __init__(self, registry: ShardRegistry, gradients: GradientOps) -> None:
         self._registry = registry
-        self._events = events
+        self._gradients = gradients
 
     def __missing__(self, zparam: ZeroParam) -> ShardedTensor:
         kind, param = zparam.home.kind, zparam.param
-        shard = GradShard(self._registry, self._events, zparam.layout, kind.sum_dtype, kind.device, id(param))
+        shard = GradShard(self._registry, self._gradients, zparam.layout, kind.sum_dtype, kind.device, id(param))
         shard.offloaded = kind.offloaded
         dtype = shard.dtype if param.grad_dtype is None else param.dtype  # GradScaler refuses fp16 gradients.
         self[zparam] = grad = ShardedTensor.over(shard, dtype)

@@ -64,18 +64,18 @@ class Gradients:
         if self._finishing:
             return
         with internal():
-            if not (refresh and self._is_unfinished()):  # Otherwise `_finish` does this.
+            if not (refresh and self._is_unfinished()):  # Otherwise `_finish_backward` does this.
                 self._collect_assigned(models, refresh=refresh)
             if self._is_unfinished() or self.accumulator.held:
-                self._finish(models if refresh else (), everything=True)
+                self._finish_backward(models if refresh else (), everything=True)
 
     def _is_unfinished(self) -> bool:
         return bool(self.accumulator.reached or self.reducer.staged or self._some_rank_holds)
 
     def _at_end_of_backward(self) -> None:
-        self._finish((), everything=False)
+        self._finish_backward((), everything=False)
 
-    def _finish(self, more_models: Iterable[ModelParams], everything: bool) -> None:
+    def _finish_backward(self, more_models: Iterable[ModelParams], everything: bool) -> None:
         """Sends the rest, and waits for the other ranks' backwards. It may run any number of times."""
         accumulator = self.accumulator
         models = list(dict.fromkeys((*accumulator.reached, *more_models)))
@@ -110,7 +110,7 @@ class Gradients:
                     self.accumulator.claim(zparam)
 
     def publish(self) -> None:
-        """A request. The ranks agree on the *skip-mask*: a parameter has a `.grad` on every rank or on none."""
+        """A request. Waits for all reductions. A parameter then has a `.grad` on every rank or on none."""
         accumulator = self.accumulator
         self.reducer.drain()
         shards = {zparam.id: shard for zparam, shard in accumulator.arrived.items() if live_shard(zparam) is shard}
@@ -141,7 +141,7 @@ class Gradients:
         if not self._finishing and self._coordinator.comm.world > 1:
             self.grad_norms.wait_before_edit(shards)
 
-    def contribute(self, shard: GradShard, share: Tensor, replace: bool) -> bool:
+    def contribute(self, shard: GradShard, contribution: Tensor, replace: bool) -> bool:
         """`grad += tensor` or `grad.copy_(tensor)`. The ranks' tensors may differ, so they are averaged."""
         zparam = PARAMS.get(shard.param_id)
         if self._coordinator.comm.world == 1 or zparam is None or live_shard(zparam) is not shard:
@@ -152,7 +152,7 @@ class Gradients:
                 self.before_edit([shard])
             shard.zero()
             shard.unsent = None
-        self.accumulator.hold(zparam, self.accumulator.claim(zparam), share)
+        self.accumulator.hold(zparam, self.accumulator.claim(zparam), contribution)
         return True
 
     def catch_stray(self, shard: GradShard, grad: Tensor) -> bool:

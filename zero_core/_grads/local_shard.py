@@ -22,7 +22,7 @@ class Gatherer(Protocol):
     def wholes(self, shards: Sequence["LocalShard"], device: str | None = None) -> list[Tensor]: ...
 
 
-class GradientEvents(Protocol):
+class GradientOps(Protocol):
     """What operations on `.grad` need of `Gradients`."""
 
     def settle(self) -> None: ...
@@ -98,20 +98,29 @@ class GradShard(LocalShard):
 
     # Each step makes one for every gradient.
     __slots__ = (
-        "aliases", "contributed", "edits", "events", "factor", "history", "norm", "offloaded", "param_id", "unsent",
+        "aliases",
+        "contributed",
+        "edits",
+        "factor",
+        "gradients",
+        "history",
+        "norm",
+        "offloaded",
+        "param_id",
+        "unsent",
     )  # fmt: skip
 
     def __init__(
         self,
         registry: Gatherer,
-        events: GradientEvents,
+        gradients: GradientOps,
         layout: ParamLayout,
         dtype: torch.dtype,
         device: torch.device,
         param_id: int,
     ) -> None:
         LocalShard.__init__(self, registry, layout, dtype, device)
-        self.events = events
+        self.gradients = gradients
         self.param_id = param_id  # the id() of its parameter
         self.factor: Tensor | None = None  # unscaling and clipping, left for the update to apply
         self.unsent: Tensor | None = None  # a whole gradient of this rank's own that is yet to be reduced

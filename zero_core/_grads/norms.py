@@ -92,6 +92,7 @@ class GradNorms:
         return True
 
     def _measure(self, model_id: int, order: float) -> None:
+        """A request."""
         model = self._coordinator.find(model_id)
         shards = self.agreed_shards([zparam for zparam in model.zparams if zparam.trainable])
         self.measure(_unmeasured(filter(None, shards), order), order)

@@ -1,8 +1,8 @@
 """Averages gradients over the ranks, bucket by bucket, while backward goes on.
 
-    stage()     a parameter's whole gradient waits for the others of its bucket
-    launch()    they are joined into one flat tensor, and its reduce-scatter starts
-    _finish()   this rank's part of the mean is added to the local shards
+    enqueue()    this rank's own gradient for a parameter waits for the others of its bucket
+    launch()     they are joined into one flat tensor, and its reduce-scatter starts
+    _collect()   at a later launch, or in drain(): this rank's part of the mean is added to the local shards
 
 A bucket is launched when all that it expects has come, when too many bytes wait, or at the end of backward. What comes
 later is one more contribution, so a wrong expectation costs only time.
@@ -33,12 +33,12 @@ from .sharded_tensor import ShardedTensor
 class Staging:
     """This rank's own gradients for one bucket, until they are reduced."""
 
-    # The parameters whose gradients are still expected. Each has its `.grad`, present or spare, if nothing about it
-    # is unusual. A hook runs with cold caches, at a third of the speed of a loop, so these are looked up in one go.
+    # Maps each parameter that is still awaited to its `.grad`, or if that is None to its entry in `SpareGrads`. None
+    # here selects the slow path. `open` fills it once for the bucket, which is quicker than a lookup in each hook.
     expected: dict[ZeroParam, ShardedTensor | None]
     stream: ComputeStream
-    wholes: dict[ZeroParam, tuple[GradShard, Tensor]] = field(default_factory=dict)
-    wide: bool = False  # It holds a sum, which must travel in fp32.
+    unreduced: dict[ZeroParam, tuple[GradShard, Tensor]] = field(default_factory=dict)
+    in_sum_dtype: bool = False  # True if it holds a sum of gradients, which must travel in at least fp32.
 
 
 class _InFlight(NamedTuple):
@@ -81,40 +81,42 @@ class GradReducer:
         self.staged[bucket] = staging = Staging(expected, self._streams[bucket.kind.device])
         return staging
 
-    def stage(self, staging: Staging, zparam: ZeroParam, shard: GradShard, whole: Tensor) -> None:
+    def enqueue(self, staging: Staging, zparam: ZeroParam, shard: GradShard, whole: Tensor) -> None:
         """Nothing else may hold `whole`."""
-        staging.wholes[zparam] = (shard, whole)
+        staging.unreduced[zparam] = (shard, whole)
         staging.expected.pop(zparam, None)
         if not staging.expected:
-            zparam.home.request_reduce(staging.wide)
+            zparam.home.request_reduce(staging.in_sum_dtype)
 
-    def stage_sum(self, staging: Staging, zparam: ZeroParam, shard: GradShard, grad: Tensor | None) -> None:
-        """Stages `grad`, which others may hold, plus what is staged or unsent for the same shard, which is ours."""
-        staged_for, earlier = staging.wholes.get(zparam, (None, None))
+    def enqueue_sum(self, staging: Staging, zparam: ZeroParam, shard: GradShard, grad: Tensor | None) -> None:
+        """Enqueues `grad`, which others may hold, plus what is staged or unsent for the same shard, which is ours."""
+        staged_for, earlier = staging.unreduced.get(zparam, (None, None))
         parts = [part for part in (shard.unsent, earlier if staged_for is shard else None, grad) if part is not None]
         is_sum = len(parts) > 1 or shard.unsent is not None
-        if is_sum and _travel_dtype(zparam.home, wide=False) != shard.dtype:
-            staging.wide = True
+        if is_sum and _travel_dtype(zparam.home, in_sum_dtype=False) != shard.dtype:
+            staging.in_sum_dtype = True
         whole = parts[0].to(shard.dtype if is_sum else parts[0].dtype, copy=parts[0] is grad)
         for part in parts[1:]:
             whole.add_(part)
         shard.unsent = None
-        self.stage(staging, zparam, shard, whole)
+        self.enqueue(staging, zparam, shard, whole)
 
     def flush(self, keep_bytes: float = 0) -> None:
         """Reduces the largest staged buckets. One that waits for an idle parameter goes without it."""
         while sum(bucket.nbytes for bucket in self.staged) > keep_bytes:
             largest = max(self.staged, key=lambda bucket: bucket.nbytes)
-            largest.request_reduce(self.staged[largest].wide)
+            largest.request_reduce(self.staged[largest].in_sum_dtype)
 
-    def launch(self, bucket: Bucket[ZeroParam], wide: bool) -> None:
+    def launch(self, bucket: Bucket[ZeroParam], in_sum_dtype: bool) -> None:
         """Reduces what this rank has for the bucket, or zeros. All ranks call it, through `Bucket.reduce`."""
-        model, dtype = bucket.members[0].model, _travel_dtype(bucket, wide)
+        model, dtype = bucket.members[0].model, _travel_dtype(bucket, in_sum_dtype)
         with self.on_stream(bucket.kind.device):
             self._make_room(model.bucket_bytes)
             staging, staged = self.staged.get(bucket), {}
-            if staging is not None and (wide or not staging.wide):  # A sum is never rounded: it waits for its request.
-                staged = self.staged.pop(bucket).wholes
+            if staging is not None and (
+                in_sum_dtype or not staging.in_sum_dtype
+            ):  # A sum is never rounded: it waits for its request.
+                staged = self.staged.pop(bucket).unreduced
             self.serial += 1
             shards, wholes = [], []
             for zparam in bucket.members:
@@ -131,11 +133,11 @@ class GradReducer:
         """Beside the next reduction, one more of the usual size may be in flight."""
         flying = self._in_flight
         while len(flying) > 1 or (flying and flying[0].bucket.nbytes > bucket_bytes):
-            self._finish(flying.popleft())
+            self._collect(flying.popleft())
         for reduction in flying:
             reduction.pending.launch_follow_up()
 
-    def _finish(self, reduction: _InFlight) -> None:
+    def _collect(self, reduction: _InFlight) -> None:
         pending, bucket, shards, first_dtype = reduction
         mean = pending.wait()
         if bucket.kind.offloaded:
@@ -159,13 +161,13 @@ class GradReducer:
         """Finishes every reduction that is in flight. All ranks call it."""
         while self._in_flight:
             with self.on_stream(self._in_flight[0].bucket.kind.device):
-                self._finish(self._in_flight.popleft())
+                self._collect(self._in_flight.popleft())
         self._streams.clear()
         self.serial += 1
 
 
-def _travel_dtype(bucket: Bucket[ZeroParam], wide: bool) -> torch.dtype:
+def _travel_dtype(bucket: Bucket[ZeroParam], in_sum_dtype: bool) -> torch.dtype:
     kind = bucket.kind
-    if wide or kind.sum_dtype != torch.float32:
+    if in_sum_dtype or kind.sum_dtype != torch.float32:
         return kind.sum_dtype
     return bucket.members[0].model.config.reduce_dtype or kind.dtype

@@ -50,6 +50,7 @@ class ShardRegistry:
         return self._coordinator.request(phase, self._gather, keys, device or "")
 
     def _gather(self, keys: tuple, device: str) -> list[Tensor]:
+        """A request."""
         shards = [self.find(key) for key in keys]
         self.require_one_history(shards, lambda _: "a tensor that is being read")
         return [self._whole(shard).to(device or None) for shard in shards if shard]

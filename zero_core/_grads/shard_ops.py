@@ -21,12 +21,12 @@ def _by_process_group(shards: list[GradShard]) -> dict[Any, list[GradShard]]:
     """One clip may span models that are sharded over different groups."""
     groups: dict[Any, list[GradShard]] = {}
     for shard in shards:
-        groups.setdefault(shard.events, []).append(shard)
+        groups.setdefault(shard.gradients, []).append(shard)
     return groups
 
 
 def _gradient_shards(tensors: Sequence[Any]) -> list[GradShard] | None:
-    shards = [tensor.shard for tensor in tensors if type(tensor) is ShardedTensor and tensor.is_whole]
+    shards = [tensor.shard for tensor in tensors if type(tensor) is ShardedTensor and tensor.has_param_geometry]
     if shards and len(shards) == len(tensors) and all([type(shard) is GradShard for shard in shards]):
         return shards
     return None
@@ -35,7 +35,7 @@ def _gradient_shards(tensors: Sequence[Any]) -> list[GradShard] | None:
 def _norms(op: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
     if ord <= 0 or (shards := _gradient_shards(tensors)) is None:
         return NotImplemented
-    if not all(events.norms(own, float(ord)) for events, own in _by_process_group(shards).items()):
+    if not all(gradients.norms(own, float(ord)) for gradients, own in _by_process_group(shards).items()):
         return NotImplemented
     norms, of_all, device = [], None, None
     for shard in shards:
@@ -50,7 +50,7 @@ def _norms(op: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype |
 def _norm(op: Any, tensor: ShardedTensor, ord: float = 2, dim: Any = None, keepdim: bool = False, **kwargs: Any) -> Any:
     if dim is not None or keepdim:
         return NotImplemented
-    if not tensor.is_whole and tensor.numel() == tensor.shard.layout.numel and tensor.is_contiguous():
+    if not tensor.has_param_geometry and tensor.numel() == tensor.shard.layout.numel and tensor.is_contiguous():
         tensor = ShardedTensor.over(tensor.shard, tensor.dtype)  # It is a view such as `grad.flatten()`.
     norms = _norms(op, [tensor], ord, **kwargs)
     return norms if norms is NotImplemented else norms[0]
@@ -64,8 +64,8 @@ def _scale(op: Any, tensors: Any, factor: Tensor) -> Any:
     shards = _gradient_shards([tensors] if is_single else tensors) if is_scalar else None
     if shards is None:
         return _elementwise(op, tensors, factor) if is_single else _foreach(op, tensors, factor)
-    for events, own in _by_process_group(shards).items():
-        events.scale(own, factor)
+    for gradients, own in _by_process_group(shards).items():
+        gradients.scale(own, factor)
     return tensors if is_single else None
 
 
@@ -82,7 +82,7 @@ def _unscale(op: Any, tensors: Sequence[Any], found_inf: Tensor, inv_scale: Tens
         norms = [torch.linalg.vector_norm(tensor.float()) for tensor in ours]
     finite = bool(torch.stack(norms).isfinite().all())  # The scaler is about to wait for this anyway.
     if isinstance(first := ours[0].shard, GradShard):
-        first.events.after_unscale(first, finite, found_inf, inv_scale)
+        first.gradients.after_unscale(first, finite, found_inf, inv_scale)
     if not finite:
         found_inf.fill_(1)
     return None
@@ -99,7 +99,7 @@ def _zero(op: Any, tensors: Any) -> Any:
 
 def _elementwise(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     """An in-place operation, with each operand cut to this rank's part."""
-    if not isinstance(target, ShardedTensor) or not target.is_whole:
+    if not isinstance(target, ShardedTensor) or not target.has_param_geometry:
         return NotImplemented
     shard, layout = target.shard, target.shard.layout
     if isinstance(shard, GradShard) and _is_contribution(op, shard, args, kwargs):
@@ -110,7 +110,7 @@ def _elementwise(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
     def cut(operand: Tensor) -> Tensor:
-        if isinstance(operand, ShardedTensor) and operand.is_whole and operand.shard.layout == layout:
+        if isinstance(operand, ShardedTensor) and operand.has_param_geometry and operand.shard.layout == layout:
             settled([operand])
             return operand.shard.values()
         if isinstance(operand, ShardedTensor):
@@ -132,12 +132,12 @@ def _is_contribution(op: Any, shard: GradShard, args: tuple, kwargs: dict) -> bo
     if op not in _SIGNS:
         return False
     other = args[0]
-    if op is aten.add_.Tensor and shard.events.catch_stray(shard, other):
+    if op is aten.add_.Tensor and shard.gradients.catch_stray(shard, other):
         return True
     if type(other) not in (Tensor, torch.nn.Parameter) or not other.ndim or other.is_sparse:
         return False
     share = other * (_SIGNS[op] * kwargs.get("alpha", 1))
-    return shard.events.contribute(shard, share.expand(shard.layout.shape), replace=op is aten.copy_.default)
+    return shard.gradients.contribute(shard, share.expand(shard.layout.shape), replace=op is aten.copy_.default)
 
 
 def _foreach(op: Any, targets: Sequence[Any], *args: Any, **kwargs: Any) -> Any:

@@ -25,9 +25,9 @@ SHORTCUTS: list[Callable[[Any], Callable | None]] = []
 
 
 class ShardedTensor(Tensor):
-    __slots__ = ("is_whole", "shard")
+    __slots__ = ("has_param_geometry", "shard")
     shard: Any  # a LocalShard; a GradShard for a gradient
-    is_whole: bool  # False for a view with other sizes or strides
+    has_param_geometry: bool  # False for a view with other sizes or strides
     __torch_function__ = torch_tensors.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
@@ -36,7 +36,7 @@ class ShardedTensor(Tensor):
         geometry = whole if view is None else (view.shape, view.stride(), view.storage_offset())
         tensor: Any = torch_tensors.make_wrapper(ShardedTensor, *geometry, None, dtype, torch.strided, shard.device)
         tensor.shard = shard
-        tensor.is_whole = view is None or geometry == whole
+        tensor.has_param_geometry = view is None or geometry == whole
         return tensor
 
     @classmethod
@@ -55,7 +55,7 @@ class ShardedTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not (isinstance(value, ShardedTensor) and value.shard is self.shard and value.is_whole):
+        if not (isinstance(value, ShardedTensor) and value.shard is self.shard and value.has_param_geometry):
             _rebind(self, value)
 
     def viewing(self, whole: Tensor) -> Tensor:
@@ -113,14 +113,14 @@ def _shortcut(op: Any) -> Callable | None:
 
 def settled(tensors: Sequence[Any], for_edit: bool = False) -> list | None:
     """The tensors' local shards, with every contribution in. None unless all are whole sharded tensors."""
-    shards = [tensor.shard for tensor in tensors if type(tensor) is ShardedTensor and tensor.is_whole]
+    shards = [tensor.shard for tensor in tensors if type(tensor) is ShardedTensor and tensor.has_param_geometry]
     if not shards or len(shards) < len(tensors):
         return None
-    for events in {shard.events: None for shard in shards if type(shard) is GradShard}:
+    for gradients in {shard.gradients: None for shard in shards if type(shard) is GradShard}:
         if for_edit:
-            events.before_edit(shards)
+            gradients.before_edit(shards)
         else:
-            events.settle()
+            gradients.settle()
     return shards
 
 
@@ -141,7 +141,7 @@ def run_on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
         shard = tensor.shard
         if shard not in wholes:
             if isinstance(shard, GradShard):
-                shard.events.settle()
+                shard.gradients.settle()
             wholes[shard] = shard.whole() if widens else shard.whole().to(tensor.dtype)
         copy = tensor.viewing(wholes[shard])
         originals[id(copy)] = tensor
@@ -151,7 +151,7 @@ def run_on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
     edited = dict.fromkeys(leaf.shard for leaf in tree_leaves(written) if isinstance(leaf, ShardedTensor))
     for shard in edited:
         if isinstance(shard, GradShard):
-            shard.events.before_edit([shard])
+            shard.gradients.before_edit([shard])
 
     plain_args, plain_kwargs = tree_map_only(ShardedTensor, gather, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
@@ -193,14 +193,14 @@ def _view_over(base: ShardedTensor, geometry: Tensor) -> ShardedTensor:
 def _rebind(target: ShardedTensor, value: Tensor) -> None:
     """`grad.data = value`. Earlier views keep the old values, while `value` and its views now follow the gradient."""
     shard = target.shard
-    if isinstance(shard, GradShard) and target.is_whole:
+    if isinstance(shard, GradShard) and target.has_param_geometry:
         _leave_views_behind(target)
     target.copy_(value.detach())
     if not isinstance(shard, GradShard):
         return
     if not isinstance(value, ShardedTensor):
         shard.note_source(value)
-    elif value.is_whole and value.shard.layout is shard.layout and not isinstance(value.shard, GradShard):
+    elif value.has_param_geometry and value.shard.layout is shard.layout and not isinstance(value.shard, GradShard):
         left_behind = value.shard
         shard.views += left_behind.views
         left_behind.views = ()

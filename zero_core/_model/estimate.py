@@ -14,7 +14,12 @@ from .._storage.layout import BATCH
 from .._storage.streams import PIPELINES
 from ..config import ZeroConfig
 
-_MOMENTS = {"Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "Adagrad": 1, "RMSprop": 1}
+# How many tensors of a parameter's size an optimizer keeps, and the options that add one.
+_MOMENTS = {
+    "Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "Rprop": 2,
+    "Adagrad": 1, "RMSprop": 1, "ASGD": 1, "Lion": 1,
+}  # fmt: skip
+_ONE_MORE = ("momentum", "amsgrad", "centered")
 
 
 def offloaded(trainable: list[Tensor], config: ZeroConfig) -> set[Tensor]:
@@ -86,9 +91,10 @@ def working_memory(model: nn.Module, config: ZeroConfig, world: int) -> int:
 
 def _tensors_kept(optimizer: Optimizer) -> int:
     """In fp32, for each parameter. An optimizer's own code also needs the gradient in fp32."""
-    if type(optimizer).__name__ in ("Adam", "AdamW"):
-        return 2
-    return 1 + _MOMENTS.get(type(optimizer).__name__, 0) + any(g.get("momentum") for g in optimizer.param_groups)
+    name = type(optimizer).__name__
+    options = [option for option in _ONE_MORE if any(group.get(option) for group in optimizer.param_groups)]
+    is_fused = name in ("Adam", "AdamW") and not options
+    return _MOMENTS.get(name, 0) + len(options) + (0 if is_fused else 1)
 
 
 def require_room(model: nn.Module, config: ZeroConfig, world: int, optimizers: Iterable[Optimizer], held: int) -> None:

@@ -83,12 +83,12 @@ class Placer:
         layouts = bucket.layout.params
         if kind.unit is None:
             for zparam, layout in zip(zparams, layouts):
-                zparam.join(bucket, layout, None)
+                zparam.enter_bucket(bucket, layout, None)
                 zparam.bind()
         else:
             stand_ins = stand_in.make(zparams, [layout.shape for layout in layouts], kind.dtype, kind.device)
             for zparam, layout, data in zip(zparams, layouts, stand_ins):
-                zparam.join(bucket, layout, data)
+                zparam.enter_bucket(bucket, layout, data)
             self._unshard.add_bucket(bucket)
         for zparam in zparams:
             if kind.trainable and kind.dtype == torch.float16:

@@ -80,6 +80,7 @@ class Services:
     def meet(self, label: str) -> None:
         """Brings all ranks to one point, with complete gradients and nothing gathered."""
         self.gradients.settle()
+        self.unshard.commit_writes()
         self.coordinator.meet(label)
         self.unshard.release_all()
 
@@ -91,7 +92,7 @@ class Services:
         self.coordinator.meet(f"add_optimizer() of {type(optimizer).__name__}")
         converted = CONVERTED.get(id(optimizer)) or self._sharded_optimizer(optimizer)
         is_new = model not in converted.models
-        converted.join(model)
+        converted.add_model(model)
         if is_new and model.on_new_optimizer is not None:
             model.on_new_optimizer(optimizer)
         return converted

@@ -101,7 +101,7 @@ class ShardedModel:
         model = self.params
         self._unshard.unwind()
         for optimizer in model.live_optimizers():
-            optimizer.leave(model, plain_state, device)
+            optimizer.remove_model(model, plain_state, device)
         self._hooks.close()
         with internal():
             self.placer.restore([zparam for zparam in model.zparams if zparam.param not in keep], device)

@@ -4,7 +4,7 @@ For one step the user's parameters hold their masters, and their gradients and s
 parameters' own data keeps `param_groups`, the state's keys, and whatever else an optimizer has noted about them.
 
     elementwise   each rank sees its local shards, flattened
-    tensorwise    each tensor is sent whole to its owner, and its new values are sent back
+    tensorwise    each tensor is sent whole to one rank, and its new values are sent back
     replicated    every rank sees every tensor whole, and keeps its own part of the result
 """
 
@@ -80,7 +80,7 @@ class MasterParamSwap:
     def _by_updating_rank(self, zparams: list[ZeroParam]) -> list[list[ZeroParam]]:
         if self._state.sharding is Sharding.REPLICATED:
             return [zparams] * self._comm.world
-        return [[z for z in zparams if self._state.owner(z.param) == rank] for rank in range(self._comm.world)]
+        return [[z for z in zparams if self._state.updating_rank(z.param) == rank] for rank in range(self._comm.world)]
 
     def _swap_in(self, zparam: ZeroParam, group: dict, master: Tensor | None, grad: Tensor | None) -> None:
         state = self._state.optimizer.state.get(zparam.param, {})
@@ -96,7 +96,7 @@ class MasterParamSwap:
         results = {}
         for zparam, (before, had_gradient, sharded) in self._swapped.items():
             results[zparam] = result = _Result(zparam.param.data, zparam.param.grad)
-            # Only an owner would know that a tensor-wise optimizer has dropped a gradient, so there it stays.
+            # Only its updating rank would know that a tensor-wise optimizer has dropped a gradient, so there it stays.
             dropped_gradient = had_gradient and result.grad is None and self._state.sharding is not Sharding.TENSORWISE
             zparam.swap_out(before._replace(grad=None) if dropped_gradient else before)
             if self._state.sharding is Sharding.ELEMENTWISE:
@@ -125,7 +125,7 @@ class MasterParamSwap:
     def _take_in(self, bucket: Bucket, results: dict[ZeroParam, _Result]) -> None:
         items, sharding = self.work[bucket], self._state.sharding
         if sharding is Sharding.TENSORWISE:
-            self._fetch_from_owners([item.zparam for item in items], results)
+            self._fetch_from_updating_ranks([item.zparam for item in items], results)
         for zparam, _, grad_shard in items:
             if zparam not in results:  # Memory ran out before its turn.
                 continue
@@ -143,7 +143,7 @@ class MasterParamSwap:
             if zparam.weight is not zparam.master:
                 zparam.weight.copy_(zparam.master)
 
-    def _fetch_from_owners(self, zparams: list[ZeroParam], results: dict[ZeroParam, _Result]) -> None:
+    def _fetch_from_updating_ranks(self, zparams: list[ZeroParam], results: dict[ZeroParam, _Result]) -> None:
         by_rank, empty = self._by_updating_rank(zparams), zparams[0].master[:0]
         updated = {zparam: zparam.layout.flattened(results[zparam].data) for zparam in by_rank[self._comm.rank]}
         outgoing = [

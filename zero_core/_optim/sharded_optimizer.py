@@ -46,7 +46,7 @@ class ShardedOptimizer:
         self.models = models
         self._coordinator = coordinator
         self._gradients = gradients
-        self.in_own_step = False  # as against the step of the optimizer's class, which `step_hooks` catches
+        self.in_sharded_step = False  # as against the step of the optimizer's class, which `step_hooks` catches
         self.caught: Any = None  # a call of the latter that is under way
         self._is_patched = torch_optim.patched_step(optimizer) is not None
         self._calls_closure = False  # Its own code decides how often the ranks meet in one step.
@@ -76,7 +76,9 @@ class ShardedOptimizer:
     def describe(self) -> str:
         """For the log."""
         name = type(self.optimizer).__name__
-        if self._is_patched or not self.stepper.fused.fits():
+        zparams = [PARAMS.get(id(param)) for param in self.params()]
+        all_fp32 = all(zparam.master.dtype == torch.float32 for zparam in zparams if zparam and zparam.trainable)
+        if self._is_patched or not all_fp32 or not self.stepper.fused.fits():
             return f"{name} by its own code ({self.state.sharding})"
         devices = {param.device for param in self.params()}
         if any(model.config.offload_optimizer for model in self.models):
@@ -85,7 +87,7 @@ class ShardedOptimizer:
 
     # Its models
 
-    def join(self, model: ModelParams) -> None:
+    def add_model(self, model: ModelParams) -> None:
         """All ranks call it."""
         if not self._coordinator.knows(model):
             raise ZeroError("An optimizer cannot span models on different process groups. Give each model its own.")
@@ -98,7 +100,7 @@ class ShardedOptimizer:
                 if (zparam := PARAMS.get(id(param))) and zparam.trainable:
                     self.state.shard(zparam)
 
-    def leave(self, model: ModelParams, plain_state: bool, device: torch.device | None) -> None:
+    def remove_model(self, model: ModelParams, plain_state: bool, device: torch.device | None) -> None:
         """Without `plain_state` the state stays in shards until it is read or stepped. All ranks call it."""
         self.models.remove(model)
         del model.optimizers[self]
@@ -109,7 +111,7 @@ class ShardedOptimizer:
         """Goes before a step. True if it has a sharded model, if only one that was sharded again without it."""
         if not self.models:
             for model in models_of(self.params()):
-                self.join(model)
+                self.add_model(model)
         if not self.models:
             self._make_plain(set(self.params()))
         return bool(self.models)
@@ -139,14 +141,14 @@ class ShardedOptimizer:
             return torch_optim.replace_step(optimizer, functools.partial(self._run_patched, patched))
         step = functools.partial(self._step, patched or torch_optim.bare_step(optimizer))
         with_hooks = torch_optim.with_step_hooks(optimizer, step)
-        return torch_optim.replace_step(optimizer, functools.partial(self._run_own, with_hooks))
+        return torch_optim.replace_step(optimizer, functools.partial(self._run_sharded, with_hooks))
 
-    def _run_own(self, step: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        outer, self.in_own_step = self.in_own_step, True
+    def _run_sharded(self, step: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        outer, self.in_sharded_step = self.in_sharded_step, True
         try:
             return step(*args, **kwargs)
         finally:
-            self.in_own_step = outer
+            self.in_sharded_step = outer
 
     def _run_patched(self, patched: Callable, /, *args: Any, **kwargs: Any) -> Any:
         """The user's function sees the model as under DDP. Its call of the class's step is caught by `step_hooks`."""
@@ -159,14 +161,14 @@ class ShardedOptimizer:
                 self.stepper.swap_out_masters(failure=error)
             raise
 
-    def _step(self, own_step: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, original_step: Callable, /, *args: Any, **kwargs: Any) -> Any:
         self.recover()
         if MasterParamSwap.open or not self.rejoin_or_make_plain():
-            return own_step(*args, **kwargs)
+            return original_step(*args, **kwargs)
         args, kwargs, loss = self.take_closure(args, kwargs)
         with self._coordinator.turn:
-            run_own_step = functools.partial(own_step, *args, **kwargs)
-            return self.stepper.update(self.agree(), run_own_step, may_fuse=not self._is_patched, loss=loss)
+            run_original_step = functools.partial(original_step, *args, **kwargs)
+            return self.stepper.update(self.agree(), run_original_step, may_fuse=not self._is_patched, loss=loss)
 
     def take_closure(self, args: tuple, kwargs: dict) -> tuple[tuple, dict, Any]:
         """A closure runs the model, which it cannot while the masters are swapped in. Returns new arguments."""

@@ -34,9 +34,9 @@ class OptimizerState:
         self.optimizer = optimizer
         self.sharding = sharding
         self._coordinator = coordinator
-        self._comm = coordinator.comm.shards  # Each replica has owners of its own.
+        self._comm = coordinator.comm.shards  # On a mesh, each replica has all the state.
         self._registry = registry
-        self._owners: dict[Tensor, int] = {}
+        self._updating_ranks: dict[Tensor, int] = {}
         self._tensors_made: Counter[int] = Counter()  # for each parameter, to name them in the registry
         self._failures = 0  # after which the ranks have made different numbers of tensors, and start to count afresh
         self._incoming: dict = {}  # between the two hooks of `load_state_dict`
@@ -49,20 +49,20 @@ class OptimizerState:
     def params(self) -> list[Tensor]:
         return [param for _, param in self.members()]
 
-    def owner(self, param: Tensor) -> int:
-        """The rank that holds a tensor-wise optimizer's state for `param`."""
-        if param not in self._owners:
+    def updating_rank(self, param: Tensor) -> int:
+        """Under a tensor-wise optimizer, the rank that updates all of `param` and holds its state."""
+        if param not in self._updating_ranks:
             loads = [0] * self._comm.world
-            for known, rank in self._owners.items():
+            for known, rank in self._updating_ranks.items():
                 loads[rank] += known.numel()
             for new in self.params():  # in an order that all ranks share
-                if new not in self._owners:
-                    self._owners[new] = rank = loads.index(min(loads))
+                if new not in self._updating_ranks:
+                    self._updating_ranks[new] = rank = loads.index(min(loads))
                     loads[rank] += new.numel()
-        return self._owners[param]
+        return self._updating_ranks[param]
 
     def _is_elsewhere(self, param: Tensor) -> bool:
-        return self.sharding is Sharding.TENSORWISE and self.owner(param) != self._comm.rank
+        return self.sharding is Sharding.TENSORWISE and self.updating_rank(param) != self._comm.rank
 
     def wrap(self, zparam: ZeroParam, local: Tensor) -> ShardedTensor:
         """Gives a local shard of state the parameter's shape. All ranks call it."""
@@ -85,9 +85,9 @@ class OptimizerState:
             del self.optimizer.state[zparam.param]
             return
         for name, value in state.items():
-            if name in _SCALARS or (type(value) is ShardedTensor and value.is_whole and value.shard.layout is layout):
+            if type(value) is ShardedTensor and value.has_param_geometry and value.shard.layout is layout:
                 continue
-            if not isinstance(value, Tensor):
+            if not isinstance(value, Tensor) or _is_scalar(name, value):
                 continue
             if self.sharding is not Sharding.ELEMENTWISE or (value.ndim == 0 and layout.shape):
                 state[name] = _like_master(zparam, value) if value.ndim else value
@@ -114,7 +114,7 @@ class OptimizerState:
         """The state of `params`, with what was sharded gathered to the CPU. One rank alone may ask."""
         if self.sharding is Sharding.TENSORWISE:
             indices = tuple(index for index, param in enumerate(self.params()) if param in params)
-            return self._coordinator.request(Phase.READ, self._send_from_owners, indices)
+            return self._coordinator.request(Phase.READ, self._send_tensorwise_state, indices)
         states = {param: dict(self.optimizer.state.get(param, {})) for param in self.params() if param in params}
         sharded = [(state, name) for state in states.values() for name in state if type(state[name]) is ShardedTensor]
         wholes = self._registry.wholes([state[name].shard for state, name in sharded], "cpu")
@@ -122,11 +122,14 @@ class OptimizerState:
             state[name] = state[name].viewing(whole)
         return states
 
-    def _send_from_owners(self, indices: tuple[int, ...]) -> dict[Tensor, dict]:
+    def _send_tensorwise_state(self, indices: tuple[int, ...]) -> dict[Tensor, dict]:
+        """A request."""
         params, states = self.params(), {}
         for param in (params[index] for index in indices):
             own = {} if self._is_elsewhere(param) else self.optimizer.state.get(param, {})
-            states[param] = self._comm.broadcast_object(tree_map_only(Tensor, Tensor.cpu, own), self.owner(param))
+            states[param] = self._comm.broadcast_object(
+                tree_map_only(Tensor, Tensor.cpu, own), self.updating_rank(param)
+            )
         return states
 
     # state_dict() and load_state_dict()
@@ -142,7 +145,7 @@ class OptimizerState:
             states = self._whole(set(self.params()))
             saved["state"] |= {index: states[param] for index, param in enumerate(self.params()) if states[param]}
         elif self.sharding is Sharding.TENSORWISE:
-            saved["state"] |= self._coordinator.request(Phase.READ, self._describe_at_owners)
+            saved["state"] |= self._coordinator.request(Phase.READ, self._describe_tensorwise_state)
 
     def lazy_state_dict(self) -> dict:
         """`state_dict()` with the tensors left where they are. One rank alone may ask."""
@@ -152,28 +155,28 @@ class OptimizerState:
         finally:
             self._lazy = False
 
-    def _describe_at_owners(self) -> dict[int, dict]:
-        """A tensor-wise optimizer's state, as sharded tensors of which one rank's shard is everything."""
+    def _describe_tensorwise_state(self) -> dict[int, dict]:
+        """A request. A tensor-wise optimizer's state, as sharded tensors of which one rank's shard is everything."""
         params = self.params()
         mine = {i: self.optimizer.state.get(param) for i, param in enumerate(params) if not self._is_elsewhere(param)}
         outlines = tree_map_only(Tensor, lambda tensor: tensor.to("meta" if tensor.ndim else "cpu"), mine)
         serial = itertools.count()
         self._offered = {}
-        for owner, theirs in enumerate(self._comm.exchange(outlines)):
+        for holder, theirs in enumerate(self._comm.exchange(outlines)):
             for index, outline in theirs.items():
                 if outline:
-                    self._offered[index] = self._held_by(owner, outline, mine.get(index), params[index].device, serial)
+                    self._offered[index] = self._held_by(holder, outline, mine.get(index), params[index].device, serial)
         return self._offered
 
-    def _held_by(self, owner: int, outline: dict, state: Any, device: torch.device, serial: Iterator[int]) -> dict:
-        """`state` is None on all ranks but the owner."""
+    def _held_by(self, holder: int, outline: dict, state: Any, device: torch.device, serial: Iterator[int]) -> dict:
+        """`state` is None on all ranks but `holder`."""
         values = iter([leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor)])
 
         def sharded(like: Tensor) -> Tensor:
             whole, size = next(values, None), max(like.numel(), 1)
             if not like.is_meta:
                 return like
-            layout = ParamLayout(like.shape, dense_stride(like), owner * size, size, self._comm.rank)
+            layout = ParamLayout(like.shape, dense_stride(like), holder * size, size, self._comm.rank)
             shard = LocalShard(self._registry, layout, like.dtype, device)
             shard.local = None if whole is None else layout.flattened(whole)
             self._registry.enter(shard, self.id, next(serial))
@@ -208,6 +211,12 @@ class OptimizerState:
         place_counters(state, group, like.device)
 
 
+def _is_scalar(name: str, value: Any) -> bool:
+    """Whether it is a counter or the like. Some optimizers give the same names to their moments."""
+    is_moment = isinstance(value, ShardedTensor) or (isinstance(value, Tensor) and value.ndim > 0)
+    return name == "step" or (name in _SCALARS and not is_moment)
+
+
 def _like_master(zparam: ZeroParam, value: Tensor) -> Tensor:
     is_like_weight = value.dtype in (zparam.stored_dtype, zparam.param.dtype)  # It was made before sharding.
     return value.to(zparam.master.device, zparam.master.dtype if is_like_weight else value.dtype)
@@ -217,7 +226,10 @@ def _converted(state: dict, device: torch.device, dtype: torch.dtype) -> dict:
     def convert(value: Tensor) -> Tensor:
         return value.to(device, dtype if value.is_floating_point() and dtype.is_floating_point else value.dtype)
 
-    return {name: value if name in _SCALARS else tree_map_only(Tensor, convert, value) for name, value in state.items()}
+    return {
+        name: value if _is_scalar(name, value) else tree_map_only(Tensor, convert, value)
+        for name, value in state.items()
+    }
 
 
 def place_counters(state: dict, group: dict[str, Any], device: torch.device) -> None:

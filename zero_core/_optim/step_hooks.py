@@ -32,7 +32,7 @@ def install(convert: Callable[[Optimizer, ModelParams], ShardedOptimizer], undo:
             if (model := _trained_model(optimizer)) is None:
                 return
             converted = convert(optimizer, model)
-        elif converted.in_own_step or not converted.rejoin_or_make_plain():
+        elif converted.in_sharded_step or not converted.rejoin_or_make_plain():
             return
         converted.caught = _CaughtStep(converted, sys._getframe(1))
 

@@ -41,8 +41,8 @@ class Stepper:
         self._drop_prefetched = drop_prefetched
         self._swap: tuple[MasterParamSwap, Agreed] | None = None
 
-    def update(self, agreed: Agreed, own_step: Callable[[], Any], may_fuse: bool, loss: Any) -> Any:
-        """Returns what `optimizer.step()` is to return: the result of `own_step`, or else `loss`."""
+    def update(self, agreed: Agreed, original_step: Callable[[], Any], may_fuse: bool, loss: Any) -> Any:
+        """Returns what `optimizer.step()` is to return: the result of `original_step`, or else `loss`."""
         work = agreed.work
         all_fp32 = all(items[0].zparam.master.dtype == torch.float32 for items in work.values())
         with machine.all_threads(any(bucket.kind.offloaded for bucket in work)), profiled("update"):
@@ -51,7 +51,7 @@ class Stepper:
                 return loss
             try:
                 self.swap_in_masters(agreed)
-                result = own_step()
+                result = original_step()
             except Exception as error:
                 self.swap_out_masters(failure=error)
                 raise

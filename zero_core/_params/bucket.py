@@ -194,12 +194,15 @@ class Bucket(Generic[M]):
 
     # Reducing
 
-    def request_reduce(self, wide: bool) -> None:
-        self._coordinator.request(Phase.BACKWARD, self.reduce, wide)
+    def request_reduce(self, in_sum_dtype: bool) -> None:
+        self._coordinator.request(Phase.BACKWARD, self.reduce, in_sum_dtype)
 
-    def reduce(self, wide: bool) -> None:
-        """A request. It is the bucket's so that reductions sort among the gathers; the layer above carries it out."""
-        self._on_reduce(self, wide)
+    def reduce(self, in_sum_dtype: bool) -> None:
+        """A request. Calls `GradReducer.launch`, which `Placer` has passed in.
+
+        Requests of one phase are ordered by their target, so gathers and reductions both target the bucket.
+        """
+        self._on_reduce(self, in_sum_dtype)
 
     # Reading at full precision
 

@@ -30,8 +30,8 @@ class ModelParams:
         self.module = module
         self.config = config
         self.bucket_bytes = bucket_bytes
-        self.on_gradient = on_gradient
-        self._request_relayout = request_relayout
+        self.on_gradient = on_gradient  # `GradAccumulator.on_gradient`; True if it has taken the gradient
+        self._request_relayout = request_relayout  # `ShardedModel._ask_relayout`
         self.id = 0  # 0 before it is attached and after it is detached
         self.zparams: list[ZeroParam] = []
         self.optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # `ShardedOptimizer`s

@@ -1,15 +1,7 @@
 """The engine's record of one parameter. Nothing is stored on the parameter itself.
 
 The user keeps their `nn.Parameter`. What changes is the memory behind its `.data`, and `ParamState` says which that is.
-Each transition is a method of `ZeroParam`:
-
-                 join, bind                release
-        PLAIN ───────────────► GATHERED ─────────────► RELEASED        leave() leads from any state to PLAIN
-                                │  ▲  ▲ ◄─────────────  │  ▲
-         the program assigns    │  │  │      bind       │  │
-         `.data`, or casts it   ▼  │  └──┐           ┌──┘  │ swap_out
-                             ASSIGNED    └─ SWAPPED ◄┘ ────┘
-                      take_in_assignment    swap_in
+Each transition is a method of `ZeroParam`; docs/architecture.md has the diagram.
 """
 
 import functools
@@ -32,7 +24,7 @@ class ParamState(Enum):
     PLAIN = auto()  # It has no bucket, and is as torch made it: new, or frozen and neither cast nor at stage 3.
     GATHERED = auto()  # It is a view of its bucket's flat weights. Below stage 3 this is the usual state.
     RELEASED = auto()  # Stage 3: it has the stand-in, and gathers when it is used.
-    ASSIGNED = auto()  # It has memory that the program gave it, whose values the bucket has yet to take.
+    ASSIGNED = auto()  # Its memory is not the bucket's: the program gave it, or `enter_bucket` has just run.
     SWAPPED = auto()  # It holds its master, while an optimizer's own code runs.
 
 
@@ -120,7 +112,7 @@ class ZeroParam:
 
     # Transitions
 
-    def join(self, bucket: "Bucket[ZeroParam]", layout: ParamLayout, stand_in: Tensor | None) -> None:
+    def enter_bucket(self, bucket: "Bucket[ZeroParam]", layout: ParamLayout, stand_in: Tensor | None) -> None:
         """The bucket has its values already. `bind` or `release` comes next."""
         self.param.__class__ = self.own_class
         self.state = ParamState.ASSIGNED
