@@ -43,8 +43,10 @@ class Audit:
         parts = [part for bucket in resident for part in bucket.layout.split_into_words(bucket.writes.own_weights)]
         checksums = zero_kernels.checksums(parts) if parts else None
         stacked = torch.stack([factor.to(factors[0].device, torch.float32) for factor in factors]) if factors else None
-        device = next((t.device for t in (checksums, stacked) if t is not None and not t.is_cpu), torch.device("cpu"))
-        copies = [None if t is None else t.to("cpu", non_blocking=True) for t in (checksums, stacked)]
+        # The buckets decide when it is due, since they are the same on all ranks. A rank may have no factors.
+        devices = [bucket.kind.device for bucket in buckets if bucket.kind.device.type != "cpu"]
+        device = devices[0] if devices else torch.device("cpu")
+        copies = [None if t is None else t.to("cpu", non_blocking=t.device == device) for t in (checksums, stacked)]
         names = [zparam.name for bucket in resident for zparam in bucket.members]
         sample = _Sample(names, copies[0], copies[1], Event(device))
         self._due, self._on_its_way = (sample, None) if device.type == "cpu" else (self._on_its_way, sample)
