@@ -137,6 +137,20 @@ def test_renew_keeps_the_object_and_forgets_the_gradient_dtype():
     )
 
 
+def test_grad_of_passes_a_subclass_property():
+    class Overriding(nn.Parameter):
+        grad = property(lambda self: "overridden")
+
+    (param := Overriding(torch.ones(1))).mul(3).backward()
+    assert torch_tensors.grad_of(param) == 3
+
+
+def test_the_sum_of_versions_takes_inference_tensors():
+    with torch.inference_mode():
+        frozen = torch.ones(1)
+    assert torch_tensors.sum_of_versions([torch.ones(1).add_(1).add_(1), frozen]) == 2
+
+
 def test_written_arguments():
     assert torch_tensors.written_arguments(torch.ops.aten.add_.Tensor) == ((0, "self"),)
     assert [name for _, name in torch_tensors.written_arguments(torch.ops.aten.add.out)] == ["out"]

@@ -20,11 +20,23 @@ def fills_own_memory(tensor: Tensor) -> bool:
     return storage.resizable() and storage.nbytes() == tensor.nbytes
 
 
+# `tensor.grad`, past any property of a subclass. Inside `internal()` that is quicker for a released parameter.
+grad_of = torch._C.TensorBase.grad.__get__  # type: ignore[attr-defined]
+
+
 def version(tensor: Tensor) -> int:
     try:
         return tensor._version
     except RuntimeError:  # an inference tensor has none
         return 0
+
+
+def sum_of_versions(tensors: list[Tensor]) -> int:
+    """It grows when any of them is changed in place."""
+    try:
+        return sum([tensor._version for tensor in tensors])
+    except RuntimeError:  # One is an inference tensor.
+        return sum(map(version, tensors))
 
 
 def own_storage(flat: Tensor, offset: int, numel: int) -> torch.UntypedStorage:

@@ -14,6 +14,7 @@ from torch import Tensor
 from .._base import torch_autograd
 from .._base.errors import ZeroError, warn_once
 from .._base.modes import internal, no_torch_overrides
+from .._base.torch_tensors import grad_of
 from .._params.model_params import ModelParams
 from .._params.param import HOOKED, PARAMS, ZeroParam
 from .dot_grad import SpareGrads, live_shard, whole_gradient
@@ -51,8 +52,8 @@ class GradAccumulator:
         expected_grad = staging.expected.get(zparam)
         if expected_grad is None or expected_grad.shard.unsent is not None or not staging.stream.is_current():
             return False
-        if param.grad is not expected_grad:
-            if param.grad is not None or self._spares.get(zparam) is not expected_grad:
+        if (present := grad_of(param)) is not expected_grad:
+            if present is not None or self._spares.get(zparam) is not expected_grad:
                 return False
             param.grad = self._spares.pop(zparam)
         self.arrived[zparam] = shard = expected_grad.shard

@@ -6,6 +6,7 @@ works without a hook.
 
 from torch import Tensor
 
+from .._base.torch_tensors import grad_of
 from .._params.param import ZeroParam
 from .local_shard import GradientOps, GradShard
 from .registry import ShardRegistry
@@ -14,7 +15,7 @@ from .sharded_tensor import ShardedTensor
 
 def live_shard(zparam: ZeroParam) -> GradShard | None:
     """The shard behind the parameter's `.grad`, unless that is None or a tensor of the program's."""
-    grad = zparam.param.grad
+    grad = grad_of(zparam.param)
     if type(grad) is not ShardedTensor or not (zparam.trainable and grad.has_param_geometry):
         return None
     shard = grad.shard

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._base.modes import internal
+from .._base.torch_tensors import grad_of
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
 from .._params.model_params import ModelParams
@@ -105,7 +106,7 @@ class Gradients:
             if refresh:
                 model.refresh(skip=skip)
             for zparam in model.zparams:
-                is_plain = zparam.trainable and zparam.param.grad is not None and live_shard(zparam) is None
+                is_plain = zparam.trainable and grad_of(zparam.param) is not None and live_shard(zparam) is None
                 if is_plain and not zparam.no_longer_fits():
                     self.accumulator.claim(zparam)
 

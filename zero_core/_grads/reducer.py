@@ -73,7 +73,7 @@ class GradReducer:
                     continue
                 if zparam.no_longer_fits():
                     expected[zparam] = None
-                elif zparam.param.grad is None:
+                elif torch_tensors.grad_of(zparam.param) is None:
                     expected[zparam] = self._spares[zparam]
                 else:
                     shard = live_shard(zparam)

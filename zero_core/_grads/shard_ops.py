@@ -19,10 +19,8 @@ aten = torch.ops.aten
 
 def _by_process_group(shards: list[GradShard]) -> dict[Any, list[GradShard]]:
     """One clip may span models that are sharded over different groups."""
-    groups: dict[Any, list[GradShard]] = {}
-    for shard in shards:
-        groups.setdefault(shard.gradients, []).append(shard)
-    return groups
+    groups = dict.fromkeys([shard.gradients for shard in shards])
+    return {group: [shard for shard in shards if shard.gradients is group] for group in groups}
 
 
 def _gradient_shards(tensors: Sequence[Any]) -> list[GradShard] | None:

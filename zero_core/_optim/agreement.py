@@ -16,7 +16,7 @@ from .._grads.local_shard import GradShard
 from .._params import buffers
 from .._params.exact import Assignments
 from .._params.model_params import ModelParams
-from .._params.param import ZeroParam
+from .._params.param import ParamState, ZeroParam
 from .._stage3.unshard_manager import UnshardManager
 from .audit import Audit
 from .hyperparameters import Hyperparameters, differing
@@ -178,7 +178,7 @@ def _reasons_to_refuse(zparams: list[ZeroParam]) -> Iterator[str]:
         master, param = zparams[0].master, zparams[0].param
         if (master.dtype, master.device) != (param.dtype, param.device):
             yield steps_in_backward_refusal(zparams[0].name)
-    if not all([zparam.is_in_bucket() for zparam in zparams]):
+    if ParamState.ASSIGNED in [zparam.state for zparam in zparams]:  # Settling the gradients has brought it up to date.
         yield from _ties_through_data(zparams)
 
 

@@ -85,6 +85,8 @@ class OptimizerState:
             del self.optimizer.state[zparam.param]
             return
         for name, value in state.items():
+            if name == "step":
+                continue
             if type(value) is ShardedTensor and value.has_param_geometry and value.shard.layout is layout:
                 continue
             if not isinstance(value, Tensor) or _is_scalar(name, value):

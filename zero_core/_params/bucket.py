@@ -1,5 +1,6 @@
 """A bucket: parameters that lie in one flat buffer, and are gathered and reduced together."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -16,6 +17,8 @@ from .._storage.layout import BucketLayout, ParamLayout
 from .._storage.streams import ComputeStream, CopyStream, Event
 from .writes import WriteTracker
 
+_promoted = functools.cache(torch.promote_types)
+
 
 class BucketKind(NamedTuple):
     """What the parameters of a bucket have in common."""
@@ -31,7 +34,7 @@ class BucketKind(NamedTuple):
     @property
     def sum_dtype(self) -> torch.dtype:
         """That of a sum of gradients."""
-        return torch.promote_types(self.dtype, torch.float32)
+        return _promoted(self.dtype, torch.float32)
 
 
 class Member(Protocol):
@@ -98,7 +101,7 @@ class Bucket(Generic[M]):
                     member.take_in_assignment()
 
     def sum_of_versions(self) -> int:
-        return sum([torch_tensors.version(member.param) for member in self.members])
+        return torch_tensors.sum_of_versions([member.param for member in self.members])
 
     # Gathering
 

@@ -76,7 +76,7 @@ class ModelParams:
                     if zparam.bucket.weights.is_gathered:
                         zparam.take_in_assignment()
                     else:
-                        zparam.hook_autograd()
+                        zparam.note_assignment()
                     needs_relayout |= zparam.no_longer_fits()
                 if not zparam.id or (not zparam.trainable and zparam.wants_training()):
                     zparam.hook_autograd()

@@ -147,6 +147,11 @@ class ZeroParam:
         self.state = ParamState.ASSIGNED
         self._data = None
 
+    def note_assignment(self) -> None:
+        """The program has set `.data`, while the bucket is not gathered to take the values."""
+        self.state = ParamState.ASSIGNED
+        self.hook_autograd()
+
     def take_in_assignment(self, force: bool = False) -> None:
         """Copies the values that the program has assigned into the bucket, which must be gathered, and binds.
 

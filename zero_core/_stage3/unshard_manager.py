@@ -198,7 +198,7 @@ class UnshardManager:
         if not self._gathered.get(unit):
             phase = Phase.BACKWARD if is_backward else Phase.FORWARD if self._scopes else Phase.ACCESS
             self._first_use(unit, phase)
-        del self._gathered[unit]
+        del self._gathered[unit]  # to move it to the end
         self._gathered[unit] = True
         for bucket in unit.buckets:
             if not bucket.weights.stream.is_current():
