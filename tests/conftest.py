@@ -11,11 +11,24 @@ if os.environ.get("ZERO_TEST_DEVICE", "cpu") == "cpu":
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import ranks  # noqa: E402
+from tests.support import combinations, ranks  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every combination of arguments, and the exhaustive tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    by_name = config.option.keyword or any("::" in arg for arg in config.args)
+    if not config.getoption("--all") and not by_name:
+        kept = combinations.covering(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*worlds, fresh=False): run the body on that many real ranks")
+    config.addinivalue_line("markers", "exhaustive: slow, and close to another test; it runs only with --all")
 
 
 @pytest.fixture(autouse=True)

@@ -57,7 +57,7 @@ def assert_learned(output, out):
     assert all(param.abs().sum() > 0 for name, param in loaded.named_parameters() if "lora_B" in name)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
 def test_accelerate_example_under_the_stock_launcher(stage, tiny, tmp_path):
     config = f"examples/configs/zero{stage}_cpu.yaml"
     output = launch(
@@ -116,6 +116,7 @@ def test_the_launcher_refuses_a_bad_file_before_it_starts_anything(tmp_path):
     assert "stage must be a whole number from 0 to 3, not 5" in output and "Traceback" not in output
 
 
+@pytest.mark.exhaustive
 def test_trl_sft_and_dpo_equal_ddp_and_resume(tiny, tmp_path):
     pytest.importorskip("trl")
     reports = {}

@@ -118,8 +118,15 @@ class Run:
         for model in self.models:
             engine = self.engines.get(model)
             self.note({"weights": engine.full_state_dict() if engine and engine.attached else model.state_dict()})
-        self.note({"gradients": [param.grad for param in self.params()]})
+        self.note({"gradients": _read_together([param.grad for param in self.params()])})
         self.note({"state": [optimizer.state_dict()["state"] for optimizer in self.optimizers]})
+
+
+def _read_together(grads):
+    """In one operation, which takes one round where reading them one by one takes many."""
+    present = [grad for grad in grads if grad is not None]
+    copies = iter(torch._foreach_mul(present, 1) if present else ())
+    return [None if grad is None else next(copies) for grad in grads]
 
 
 def _copied(value):

@@ -1,5 +1,6 @@
 """Finds the parts of one tensor on all ranks, checks that they belong together, and gathers them."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,10 @@ from torch import Tensor
 from .._base.errors import ZeroError
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
+from .._storage.layout import length, split_by_size
 from .local_shard import GradShard, LocalShard
+
+_SMALL = 2**20  # bytes of tensors that are gathered together
 
 
 class _History(NamedTuple):
@@ -53,7 +57,27 @@ class ShardRegistry:
         """A request."""
         shards = [self.find(key) for key in keys]
         self.require_one_history(shards, lambda _: "a tensor that is being read")
-        return [self._whole(shard).to(device or None) for shard in shards if shard]
+        wholes: list[Tensor] = []
+        for _, on_one_device in itertools.groupby(filter(None, shards), lambda shard: shard.device):
+            sizes = ((shard, shard.layout.numel * shard.dtype.itemsize) for shard in on_one_device)
+            for run in split_by_size(sizes, _SMALL):
+                gathered = self._small_wholes(run) if len(run) > 1 else [self._whole(run[0])]
+                wholes += [whole.to(device or None) for whole in gathered]
+        return wholes
+
+    def _small_wholes(self, shards: list[LocalShard]) -> list[Tensor]:
+        """In one collective, since small tensors cost only its latency."""
+        comm = self._comm.shards
+        values = [shard.values().to(shard.device, shard.dtype) for shard in shards]
+        mine = torch.cat([_as_dtype(each, torch.uint8) for each in values])
+        sizes = [
+            [length(shard.layout.owned_by(rank)) * shard.dtype.itemsize for shard in shards]
+            for rank in range(comm.world)
+        ]
+        received = comm.all_to_all([mine] * comm.world, [sum(of_rank) for of_rank in sizes])
+        parts_by_rank = [data.split(of_rank) for data, of_rank in zip(received, sizes)]
+        by_shard = zip(shards, *parts_by_rank)
+        return [shard.layout.shaped(_as_dtype(torch.cat(parts), shard.dtype)) for shard, *parts in by_shard]
 
     def _whole(self, shard: LocalShard) -> Tensor:
         layout = shard.layout
@@ -114,3 +138,8 @@ def _missed_edits(by_rank: Sequence[Any]) -> list | None:
     if len({history.stamp for history in active}) > 1 or any(edit is None for _, edit in active[0].edits):
         return None
     return active[0].edits
+
+
+def _as_dtype(elements: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same bytes. `view` alone would refuse the stride of 0 that an empty tensor can have."""
+    return elements.contiguous().view(dtype) if len(elements) else elements.new_empty(0, dtype=dtype)

@@ -6,6 +6,7 @@ Views are lazy, and write through.
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -132,6 +133,17 @@ def edit_signature(name: str, shard: LocalShard, operands: list) -> str:
     return f"{name}{[operand.sum().item() if isinstance(operand, Tensor) else operand for operand in plain]}"
 
 
+def _gather_all(shards: list[LocalShard]) -> dict[LocalShard, Tensor]:
+    """An operation on many gradients, as `torch.cat` is, takes one request."""
+    wholes: dict[LocalShard, Tensor] = {}
+    for _, alike in itertools.groupby(dict.fromkeys(shards), lambda shard: (shard.registry, type(shard))):
+        run = list(alike)
+        if isinstance(run[0], GradShard):
+            run[0].gradients.settle()
+        wholes.update(zip(run, run[0].registry.wholes(run)))
+    return wholes
+
+
 def run_on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
     wholes: dict[LocalShard, Tensor] = {}
     originals: dict[int, ShardedTensor] = {}
@@ -140,9 +152,7 @@ def run_on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
     def gather(tensor: ShardedTensor) -> Tensor:
         shard = tensor.shard
         if shard not in wholes:
-            if isinstance(shard, GradShard):
-                shard.gradients.settle()
-            wholes[shard] = shard.whole() if widens else shard.whole().to(tensor.dtype)
+            wholes[shard] = gathered.pop(shard) if widens else gathered.pop(shard).to(tensor.dtype)
         copy = tensor.viewing(wholes[shard])
         originals[id(copy)] = tensor
         return copy
@@ -153,6 +163,7 @@ def run_on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
         if isinstance(shard, GradShard):
             shard.gradients.before_edit([shard])
 
+    gathered = _gather_all([leaf.shard for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)])
     plain_args, plain_kwargs = tree_map_only(ShardedTensor, gather, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
     if op.is_view and isinstance(args[0].shard, GradShard):  # It is one that `_view` cannot make lazy.
