@@ -21,7 +21,7 @@ def fills_own_memory(tensor: Tensor) -> bool:
 
 
 # `tensor.grad`, past any property of a subclass. Inside `internal()` that is quicker for a released parameter.
-grad_of = torch._C.TensorBase.grad.__get__  # type: ignore[attr-defined]
+grad_of = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
 
 
 def version(tensor: Tensor) -> int:
