@@ -83,6 +83,23 @@ def test_a_subgroups_collectives_pass():
     compare(program, 3)
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("then", ["detach", "step"])
+def test_rank_0_reads_after_a_later_model_on_another_group(then):
+    def program(run):
+        model, optimizer = run.start()
+        engine = shard(Tower().to(DEVICE), stage=3, process_group=teams) if run.engines else None
+        if then == "step":
+            run.train(model, optimizer, 1)
+        elif engine:
+            engine.detach()
+        run.note(model.state_dict() if run.rank == 0 else None)
+        dist.barrier()
+
+    teams, _ = dist.new_subgroups_by_enumeration([[0, 1], [2]])
+    compare(program, 3)
+
+
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("others_block", [False, True])
 def test_an_asynchronous_collective_among_sends_and_receives(others_block):

@@ -23,6 +23,8 @@ from .requests import Phase, Request, first
 from .threads import Turn, refuse_fork
 from .unfenced import Position, Unfenced
 
+_meetings = itertools.count(1)
+
 
 class _Message(NamedTuple):
     """What a rank sends in a round. Its parts travel as plain tuples, which pickle shorter and faster."""
@@ -45,6 +47,7 @@ class Coordinator:
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
         self.rounds = 0
+        self.last_meeting = 0  # orders this process's coordinators alike on all the ranks that they share
         self.unfenced = Unfenced(comm)
         self.turn = Turn()
         self._process = os.getpid()
@@ -169,6 +172,8 @@ class Coordinator:
         self._replay.after_round(winner, unanimous, [Offer(*message.offer) for message in messages])
         if winner.phase == Phase.MEET and not unanimous:
             _require_rest_joined(requests, winner)
+        if winner.phase == Phase.MEET and not any(message.position for message in messages):
+            self.last_meeting = next(_meetings)
         notes = [message.note if request == winner else None for message, request in zip(messages, requests)]
         return _Outcome(winner, notes)
 

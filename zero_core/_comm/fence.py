@@ -26,7 +26,7 @@ from .groups import is_private
 # and one that is still asking for it when Python shuts down aborts the process.
 _EXIT_PAUSE = 0.1  # seconds
 
-_fences: list["Fence"] = []  # those that are switched on, the one of the latest shard() first
+_fences: list["Fence"] = []  # those that are switched on
 
 
 class Fence:
@@ -50,7 +50,13 @@ class Fence:
         if self._comm.world > 1 and not self._comm.groups.simulated:
             self._coordinator.unfenced.start()
             torch_distributed.intercept_collectives(_before_collective, _before_shutdown)
-            _fences[:] = [self, *(fence for fence in _fences if fence is not self)]
+            if self not in _fences:
+                _fences.append(self)
+
+    def go_last_if_idle(self) -> None:
+        """Lets the fences of other process groups go first. All ranks call it, after they have detached a model."""
+        if not any(self._comm.exchange(self._has_shards())):
+            self._coordinator.last_meeting = -abs(self._coordinator.last_meeting)
 
     def start_of_forward(self) -> None:
         self._waited_in_forward = False
@@ -100,20 +106,25 @@ class Fence:
                 self._finish()
 
 
+def _in_order() -> list[Fence]:
+    """A rank serves one process group at a time. The one that last stepped is the likeliest to need it."""
+    return sorted(_fences, key=lambda fence: -fence._coordinator.last_meeting)
+
+
 def _before_collective(group: dist.ProcessGroup, name: str, blocking: bool) -> None:
     if _fences and not is_private(group):
-        for fence in list(_fences):
+        for fence in _in_order():
             fence.before_collective(group, name, blocking)
 
 
 def _before_shutdown(group: dist.ProcessGroup) -> None:
-    for fence in list(_fences):
+    for fence in _in_order():
         fence.before_shutdown(group)
 
 
 @atexit.register
 def _at_exit() -> None:
-    for fence in list(_fences):
+    for fence in _in_order():
         fence.serve_until_all_end(getattr(sys, "last_value", None))
     if dist.is_initialized() and dist.get_world_size() > 1:
         time.sleep(_EXIT_PAUSE)

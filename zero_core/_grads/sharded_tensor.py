@@ -133,13 +133,13 @@ def edit_signature(name: str, shard: LocalShard, operands: list) -> str:
     return f"{name}{[operand.sum().item() if isinstance(operand, Tensor) else operand for operand in plain]}"
 
 
-def _gather_all(shards: list[LocalShard]) -> dict[LocalShard, Tensor]:
+def _gather_gradients(shards: list[LocalShard]) -> dict[LocalShard, Tensor]:
     """An operation on many gradients, as `torch.cat` is, takes one request."""
     wholes: dict[LocalShard, Tensor] = {}
-    for _, alike in itertools.groupby(dict.fromkeys(shards), lambda shard: (shard.registry, type(shard))):
-        run = list(alike)
-        if isinstance(run[0], GradShard):
-            run[0].gradients.settle()
+    grads = [shard for shard in dict.fromkeys(shards) if isinstance(shard, GradShard)]
+    for gradients, of_one_group in itertools.groupby(grads, lambda shard: shard.gradients):
+        run = list(of_one_group)
+        gradients.settle()
         wholes.update(zip(run, run[0].registry.wholes(run)))
     return wholes
 
@@ -152,7 +152,8 @@ def run_on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
     def gather(tensor: ShardedTensor) -> Tensor:
         shard = tensor.shard
         if shard not in wholes:
-            wholes[shard] = gathered.pop(shard) if widens else gathered.pop(shard).to(tensor.dtype)
+            whole = gathered.pop(shard) if shard in gathered else shard.whole()
+            wholes[shard] = whole if widens else whole.to(tensor.dtype)
         copy = tensor.viewing(wholes[shard])
         originals[id(copy)] = tensor
         return copy
@@ -163,7 +164,8 @@ def run_on_copies(op: Any, args: tuple, kwargs: dict) -> Any:
         if isinstance(shard, GradShard):
             shard.gradients.before_edit([shard])
 
-    gathered = _gather_all([leaf.shard for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)])
+    operands = [leaf.shard for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, ShardedTensor)]
+    gathered = _gather_gradients(operands)
     plain_args, plain_kwargs = tree_map_only(ShardedTensor, gather, (args, kwargs))
     result = op(*plain_args, **plain_kwargs)
     if op.is_view and isinstance(args[0].shard, GradShard):  # It is one that `_view` cannot make lazy.

@@ -119,6 +119,7 @@ class ShardedModel:
         self._gradients.settle([self.params], refresh=False)  # A rank may have cast or moved its own copy.
         self._coordinator.meet("detach()")
         self.close(set(), plain_state, device)
+        self.services.fence.go_last_if_idle()
         self.params.on_new_optimizer = None
         _update_global_hooks()
 
