@@ -353,7 +353,7 @@ def test_submodules_take_fp32_outside_autocast(framework, tmp_path):
     expected = run(None)
     assert all(output.dtype == torch.float32 for output in expected)
     for stage in (2, 3):
-        assert_same(run(stage), expected, 0.1)  # bf16 weights against fp32 ones, and BatchNorm magnifies the difference
+        assert_same(run(stage), expected, 0.05)
 
 
 @pytest.mark.ranks(2)
