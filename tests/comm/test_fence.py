@@ -83,6 +83,19 @@ def test_a_subgroups_collectives_pass():
     compare(program, 3)
 
 
+@pytest.mark.ranks(2, 3)
+def test_rank_0_reads_while_the_others_shard_a_model_on_another_group_of_all_ranks():
+    def program(run):
+        model, optimizer = run.start()
+        run.train(model, optimizer, 1)
+        run.note(model.state_dict() if run.rank == 0 else None)
+        if run.engines:
+            shard(Tower().to(DEVICE), stage=3, process_group=everyone).detach()
+
+    everyone = dist.new_group()
+    compare(program, 3)
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("then", ["detach", "step"])
 def test_rank_0_reads_after_a_later_model_on_another_group(then):

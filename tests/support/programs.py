@@ -385,6 +385,7 @@ class LoadElsewhere:
 
     def __call__(self, job):
         Save()(job)
+        job.run.barrier()  # `new_group` and a team's calls are not collectives of all ranks, so they serve nobody
         model, optimizers = job.build()
         engine = None
         if job.sharded:

@@ -52,6 +52,10 @@ class Fence:
             torch_distributed.intercept_collectives(_before_collective, _before_shutdown)
             if self not in _fences:
                 _fences.append(self)
+            groups = self._comm.groups
+            for other in _in_order():  # To models on the same or fewer ranks, `shard` is a collective of all ranks.
+                if other is not self and groups.parent is not None:
+                    other.before_collective(groups.parent, "shard", blocking=True)
 
     def go_last_if_idle(self) -> None:
         """Lets the fences of other process groups go first. All ranks call it, after they have detached a model."""

@@ -85,7 +85,7 @@ class OptimizerState:
             del self.optimizer.state[zparam.param]
             return
         for name, value in state.items():
-            if name == "step":
+            if name == "step":  # `_is_scalar` would say so too, but this runs for each parameter at every step
                 continue
             if type(value) is ShardedTensor and value.has_param_geometry and value.shard.layout is layout:
                 continue

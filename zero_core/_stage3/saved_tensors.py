@@ -65,12 +65,14 @@ class SavedTensorHooks:
             zparam = PARAMS[id(tensor)]
             whole = (zparam.layout.shape, zparam.layout.stride, 0)
             return _SavedWeight(zparam, tensor.dtype, whole, torch_tensors.version(tensor), zparam.assignments)
-        return tensor.detach(), torch_tensors.version(tensor)
+        return tensor.detach(), None if tensor.is_inference() else torch_tensors.version(tensor)
 
     def unpack(self, saved: Any) -> Tensor:
         if type(saved) is tuple:
             tensor, version = saved
-            return tensor if torch_tensors.version(tensor) == version else _changed_in_place(tensor, version)
+            if version is not None and tensor._version != version:
+                _changed_in_place(tensor, version)
+            return tensor
         zparam, dtype, (shape, stride, offset), version, assignments = saved
         with internal():
             if version is not None and version != torch_tensors.version(zparam.param):
