@@ -339,6 +339,7 @@ def test_submodules_take_fp32_outside_autocast(framework, tmp_path):
             if dist.get_rank() == 0:
                 net.eval()
                 x = rows(4, seed=2).to(DEVICE)
+                outputs.append({name: value.float().clone() for name, value in net.state_dict().items()})
                 outputs.extend([net.tower.head(x), net.tower(x), net.tower.blocks[0].norm(x), net.stem(x)])
                 outputs.extend([net.stem[1](x), net.table(torch.arange(5, device=DEVICE))])
                 net.train()
@@ -351,7 +352,7 @@ def test_submodules_take_fp32_outside_autocast(framework, tmp_path):
         return outputs
 
     expected = run(None)
-    assert all(output.dtype == torch.float32 for output in expected)
+    assert all(output.dtype == torch.float32 for output in expected if torch.is_tensor(output))
     for stage in (2, 3):
         assert_same(run(stage), expected, 0.05)
 
