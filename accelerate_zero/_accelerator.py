@@ -85,7 +85,7 @@ class Accelerator(Stock):
     # Preparing
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
-        objects = [self._built_optimizer(x) if isinstance(x, DummyOptim) else x for x in args]
+        objects = [self._built_optimizer(x, args) if isinstance(x, DummyOptim) else x for x in args]
         self._refuse_twice_defined(args)
         self._pending = [_inner(x) for x in objects if isinstance(x, Optimizer)]
         try:
@@ -106,12 +106,13 @@ class Accelerator(Stock):
                     f"accelerate.utils.Dummy{'Optim' if kind == 'optimizer' else 'Scheduler'} to prepare()."
                 )
 
-    def _built_optimizer(self, dummy: Any) -> Optimizer:
+    def _built_optimizer(self, dummy: Any, prepared_with: tuple) -> Optimizer:
         section, source = self.zero_config.sections.optimizer, self.zero_config.source
         if section is None:
             raise ValueError(f"DummyOptim needs an optimizer section in a DeepSpeed config, and {source} has none.")
         script = {"lr": dummy.lr, "weight_decay": dummy.weight_decay} | dummy.kwargs
-        dummy.built = deepspeed_files.build_optimizer(section, dummy.params, script, source)
+        models = [x for x in (*self._models, *prepared_with) if isinstance(x, nn.Module)]
+        dummy.built = deepspeed_files.build_optimizer(section, dummy.params, script, source, models)
         dummy.built._from_config = True
         return dummy.built
 
@@ -125,7 +126,7 @@ class Accelerator(Stock):
                 total = math.ceil(total / self.num_processes)
             script = {"warmup_num_steps": dummy.warmup_num_steps, "total_num_steps": total}
             script |= {"warmup_max_lr": optimizer.defaults["lr"]} | dummy.kwargs
-            scheduler = deepspeed_files.WarmupSchedule(optimizer, section, script, source)
+            scheduler = deepspeed_files.build_scheduler(section, optimizer, script, source)
         elif dummy.lr_scheduler_callable is not None:
             scheduler = dummy.lr_scheduler_callable(optimizer)
         else:

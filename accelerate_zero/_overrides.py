@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from zero_core import ZeroConfig
+from zero_core.adapter import deepspeed_files
 
 _ARGUMENTS = {  # DeepSpeed's names for the values, and those in TrainingArguments
     "lr": "learning_rate",
@@ -31,7 +32,7 @@ def script_values(args: Any, steps: int | None = None) -> dict[str, Any]:
     return values
 
 
-def warn_of_overrides(config: ZeroConfig, args: Any, steps: int, optimizer: Any, scheduler: Any) -> None:
+def warn_of_overrides(config: ZeroConfig, args: Any, steps: int, optimizer: Any) -> None:
     """Compares the values in effect, because a key that the file leaves out takes DeepSpeed's default."""
     script, sections, found = script_values(args, steps), config.sections, []
     in_effect = {}
@@ -41,13 +42,13 @@ def warn_of_overrides(config: ZeroConfig, args: Any, steps: int, optimizer: Any,
         if kind != sections.optimizer.type and not kind.startswith("adamw_torch"):  # The default gives way.
             found.append(f"optimizer.type is {sections.optimizer.type} (optim: {kind})")
     if sections.scheduler is not None:
-        in_effect["scheduler"] = scheduler.options
+        in_effect["scheduler"] = deepspeed_files.scheduler_arguments(sections.scheduler, script, config.source)
         kind = _text(args.lr_scheduler_type)
-        if kind not in ("linear", _SCHEDULER_TYPES[sections.scheduler.type]):  # So does this default.
+        if kind not in ("linear", _SCHEDULER_TYPES.get(sections.scheduler.type)):  # So does this default.
             found.append(f"scheduler.type is {sections.scheduler.type} (lr_scheduler_type: {kind})")
     for section, values in in_effect.items():
         for key, argument in _ARGUMENTS.items():
-            if key in values and values[key] != script[key]:
+            if values.get(key) is not None and values[key] != script[key]:
                 found.append(f"{section}.params.{key} is {values[key]} ({argument}: {script[key]})")
     if found:
         warnings.warn(

@@ -114,7 +114,7 @@ class ShardedTrainer(Base):
         if self.optimizer is None and config.sections.optimizer is not None:
             params = [param for param in self.model.parameters() if param.requires_grad]
             self.optimizer: Any = deepspeed_files.build_optimizer(
-                config.sections.optimizer, params, script_values(self.args), config.source
+                config.sections.optimizer, params, script_values(self.args), config.source, [self.model]
             )
             vars(self.optimizer)["_from_config"] = True
         return super().create_optimizer(*args, **kwargs)
@@ -122,16 +122,17 @@ class ShardedTrainer(Base):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         config, is_new = self.accelerator.zero_config, self.lr_scheduler is None
         inner = _inner(optimizer or self.optimizer)
-        if config.sections.scheduler is not None and not isinstance(self.lr_scheduler, deepspeed_files.WarmupSchedule):
+        if config.sections.scheduler is not None and not getattr(self.lr_scheduler, "_from_config", False):
             if self.lr_scheduler is not None:
                 raise ValueError(f"Both {config.source} and the script define the scheduler. Remove one.")
             script = script_values(self.args, num_training_steps)
-            self.lr_scheduler: Any = deepspeed_files.WarmupSchedule(
-                inner, config.sections.scheduler, script, config.source
+            self.lr_scheduler: Any = deepspeed_files.build_scheduler(
+                config.sections.scheduler, inner, script, config.source
             )
+            vars(self.lr_scheduler)["_from_config"] = True
             self._created_lr_scheduler = True
         if is_new and self.is_world_process_zero():
-            warn_of_overrides(config, self.args, num_training_steps, inner, self.lr_scheduler)
+            warn_of_overrides(config, self.args, num_training_steps, inner)
         return super().create_scheduler(num_training_steps, optimizer)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:

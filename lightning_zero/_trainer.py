@@ -78,7 +78,11 @@ class TrainerMixin(CommonMixin):
         else:
             params = [param for param in self.lightning_module.parameters() if param.requires_grad]
             self.optimizers, self.lr_scheduler_configs = (
-                [deepspeed_files.build_optimizer(sections.optimizer, params, {}, config.source)],
+                [
+                    deepspeed_files.build_optimizer(
+                        sections.optimizer, params, {}, config.source, [self.lightning_module]
+                    )
+                ],
                 [],
             )
         if sections.scheduler is not None:
@@ -89,7 +93,7 @@ class TrainerMixin(CommonMixin):
                 )
             optimizer = self.optimizers[0]
             script = {"total_num_steps": trainer.estimated_stepping_batches, "warmup_max_lr": optimizer.defaults["lr"]}
-            scheduler = deepspeed_files.WarmupSchedule(optimizer, sections.scheduler, script, config.source)
+            scheduler = deepspeed_files.build_scheduler(sections.scheduler, optimizer, script, config.source)
             self.lr_scheduler_configs = [self._import("utilities.types").LRSchedulerConfig(scheduler, interval="step")]
 
     def tensor_init_context(self, empty_init: bool | None = None) -> contextlib.AbstractContextManager:

@@ -31,7 +31,7 @@ from tests.support.harness import Run, adamw, assert_same, settings_for
 from zero_core import ZeroConfig, ZeroError
 from zero_core._checkpoint import format as checkpoint_format
 from zero_core._commands import _cli
-from zero_core._settings import _deepspeed, _sections
+from zero_core._settings import _deepspeed, _sections, build_optimizer, build_scheduler
 from zero_core._settings._loss_scaler import LossScaler
 
 pytestmark = budget.timeout
@@ -122,9 +122,9 @@ def use(config):
     assert scaler.scale(torch.ones(())).isfinite()
     optimizer = torch.optim.SGD(params := [nn.Parameter(torch.ones(1))], 0.1)
     if sections.optimizer:
-        optimizer = _sections.build_optimizer(sections.optimizer, params, script, config.source)
+        optimizer = build_optimizer(sections.optimizer, params, script, config.source)
     if sections.scheduler:
-        schedule = _sections.WarmupSchedule(optimizer, sections.scheduler, script, config.source)
+        schedule = build_scheduler(sections.scheduler, optimizer, script, config.source)
         for _ in range(5):
             optimizer.step()
             schedule.step()

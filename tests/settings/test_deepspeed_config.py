@@ -230,7 +230,7 @@ def test_check_grad_overflow_reaches_the_engine(bf16, skips):
 def test_schedules(kind, params, expected):
     section = ZeroConfig.from_deepspeed({"scheduler": {"type": kind, "params": params | {"warmup_num_steps": 4}}})
     optimizer = torch.optim.SGD([torch.ones(1)], lr=2)
-    schedule, rates = adapter.deepspeed_files.WarmupSchedule(optimizer, section.sections.scheduler, {}, None), []
+    schedule, rates = adapter.deepspeed_files.build_scheduler(section.sections.scheduler, optimizer, {}, None), []
     for _ in expected:
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()

@@ -1,10 +1,12 @@
 """Adam and AdamW by our own kernels: one pass that unscales, clips, updates the master and rounds the weight."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 import zero_kernels
 from zero_kernels import AdamSegment, AdamSettings
@@ -12,10 +14,14 @@ from zero_kernels import AdamSegment, AdamSettings
 from .._base import torch_tensors
 from .._params.bucket import Bucket
 from .._params.param import ZeroParam
+from .._settings import _optimizers as deepspeed
 from .kinds import Sharding
 from .offloaded_update import OffloadedUpdate, from_both_ends
 from .state import OptimizerState
 from .work import Item, Work, launches
+
+_TORCH_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
+_DEEPSPEED_ADAMS = (deepspeed.FusedAdam, deepspeed.DeepSpeedCPUAdam)
 
 
 class FusedAdam:
@@ -26,7 +32,7 @@ class FusedAdam:
     def fits(self) -> bool:
         """Whether the kernels compute what this optimizer would, with its present settings."""
         optimizer = self._state.optimizer
-        if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        if type(optimizer) not in (*_TORCH_ADAMS, *_DEEPSPEED_ADAMS):
             return False
         return self._state.sharding is Sharding.ELEMENTWISE and all(map(_is_plain, optimizer.param_groups))
 
@@ -68,7 +74,7 @@ class FusedAdam:
         for (zparam, group, grad), state, step in zip(items, states, map(Tensor.item, counters)):
             assert grad is not None
             if (key := (id(group), step)) not in settings:
-                settings[key] = _settings(group, step)
+                settings[key] = _settings(self._state.optimizer, group, step)
             moments = state["exp_avg"].shard.local, state["exp_avg_sq"].shard.local
             values = grad.unscaled() if grad.local is None else grad.local  # An offloaded update itself waits for it.
             segments.append(AdamSegment(zparam.master, zparam.weight, values, grad.factor, *moments, settings[key]))
@@ -80,15 +86,21 @@ def _is_plain(group: dict) -> bool:
     return on_cpu and not any(group.get(name) for name in ("amsgrad", "capturable", "differentiable"))
 
 
-def _settings(group: dict, step: float) -> AdamSettings:
+def _settings(optimizer: Optimizer, group: dict, step: float) -> AdamSettings:
+    if isinstance(optimizer, _DEEPSPEED_ADAMS):
+        decoupled, maximize = bool(optimizer.adam_w_mode), False
+        if not group["bias_correction"]:
+            step = math.inf  # The correction divides by 1 - beta**step, which is then 1.
+    else:
+        decoupled, maximize = group["decoupled_weight_decay"], group["maximize"]
     return AdamSettings(
         lr=float(group["lr"]),
         beta1=float(group["betas"][0]),
         beta2=float(group["betas"][1]),
         eps=group["eps"],
         weight_decay=group["weight_decay"],
-        decoupled=group["decoupled_weight_decay"],
-        maximize=group["maximize"],
+        decoupled=decoupled,
+        maximize=maximize,
         step=step,
     )
 

@@ -15,9 +15,13 @@ class Sharding(StrEnum):
 
 
 _ELEMENTWISE = "SGD Adam AdamW Adamax NAdam RAdam RMSprop Rprop Adagrad Adadelta ASGD".split()
+_DEEPSPEED_ELEMENTWISE = "FusedAdam DeepSpeedCPUAdam FusedLion DeepSpeedCPULion DeepSpeedCPUAdagrad".split()
 _KNOWN = {  # by package and exact class: a subclass may do anything
     **{("torch", name): Sharding.ELEMENTWISE for name in _ELEMENTWISE},
     ("lion_pytorch", "Lion"): Sharding.ELEMENTWISE,
+    **{("zero_core", name): Sharding.ELEMENTWISE for name in _DEEPSPEED_ELEMENTWISE},
+    ("zero_core", "FusedLamb"): Sharding.TENSORWISE,
+    ("zero_core", "MuonWithAuxAdam"): Sharding.TENSORWISE,
     ("torch", "Muon"): Sharding.TENSORWISE,
     ("torch", "Adafactor"): Sharding.TENSORWISE,
     ("transformers", "Adafactor"): Sharding.TENSORWISE,

@@ -1,14 +1,17 @@
 """Reads DeepSpeed's config files, and builds what they describe. Adapters see this as `adapter.deepspeed_files`.
 
-Pickled settings name the classes in `_sections`, so that module keeps its name.
+Pickles name the classes in `_sections`, `_optimizers`, `_muon` and `_schedules`, so those modules keep their names.
 """
 
+from . import _optimizers as optimizers
+from . import _schedules as schedules
+from ._building import build_optimizer, build_scheduler, scheduler_arguments
 from ._deepspeed import read
 from ._loss_scaler import LossScaler
-from ._sections import WarmupSchedule, build_optimizer
+from ._sections import Section
 from ._text_files import check_depth, read_json, read_text, suggestion, typed, unique_keys
 
 __all__ = [
-    "LossScaler", "WarmupSchedule", "build_optimizer", "check_depth", "read", "read_json", "read_text", "suggestion",
-    "typed", "unique_keys",
+    "LossScaler", "Section", "build_optimizer", "build_scheduler", "check_depth", "optimizers", "read", "read_json",
+    "read_text", "scheduler_arguments", "schedules", "suggestion", "typed", "unique_keys",
 ]  # fmt: skip

@@ -1,7 +1,7 @@
 """Reads a DeepSpeed config. Each key is honoured, or not needed here, or refused: docs/deepspeed.md lists them."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import torch
@@ -75,7 +75,7 @@ NOT_NEEDED = {
         tensorboard wandb csv_monitor comet monitor_config activation_checkpointing aio checkpoint data_types compile
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer prescale_gradients gradient_predivide_factor
         disable_allgather disable_python_gc sparse_gradients seq_parallel_communication_data_type mixed_precision
-        managed_gradient_accumulation graph_harvesting nebula optimizer.legacy_fusion
+        managed_gradient_accumulation graph_harvesting nebula dataloader_drop_last optimizer.legacy_fusion
         torch_autocast.lower_precision_safe_modules""",
     ),
     "fp16.auto_cast",
@@ -113,7 +113,6 @@ REFUSED = {
         "set master_weights=False for 16-bit masters and optimizer state",
     ),
     "amp": "use the fp16 or bf16 section",
-    "dataloader_drop_last": "set drop_last=True on your DataLoader",
     "gradient_allreduce_op": "gradients are always averaged; multiply the loss by the world size for a sum",
 }
 _ALL = HONOURED | NOT_NEEDED | REFUSED.keys()
@@ -164,7 +163,9 @@ class _Values:
         return None if value is None else bool(value)
 
     def section(self, kind: str) -> _sections.Section | None:
-        return _sections.checked(kind, self.unchecked(f"{kind}.type"), self.unchecked(f"{kind}.params"), self.source)
+        return _sections.checked(
+            kind, self.unchecked(f"{kind}.type"), self.unchecked(f"{kind}.params"), self.source, {}
+        )
 
 
 def _hint(key: str, name: str) -> str:
@@ -176,9 +177,13 @@ def _hint(key: str, name: str) -> str:
 
 
 def read(
-    config: str | os.PathLike | Mapping, source: str | None = None, quiet: bool = False, script_stage: int = 0
+    config: str | os.PathLike | Mapping,
+    source: str | None = None,
+    quiet: bool = False,
+    script_stage: int = 0,
+    honoured: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Fields of `ZeroConfig`. `script_stage` counts where the file names none."""
+    """Fields of `ZeroConfig`. `script_stage` counts where the file names none. The caller applies `honoured` keys."""
     if isinstance(config, str | os.PathLike):
         values = _Values(read_json(config), source or os.fspath(config))
     else:
@@ -219,7 +224,7 @@ def read(
         scheduler=values.section("scheduler"),
     )
 
-    if unneeded := [key.removeprefix(_ZERO) for key in values.given if key in NOT_NEEDED]:
+    if unneeded := [key.removeprefix(_ZERO) for key in values.given if key in NOT_NEEDED and key not in honoured]:
         notes.append(f"not needed here, so ignored: {', '.join(unneeded)}")
     if notes and not quiet and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
         announce(f"{values.source}: {'; '.join(notes)}")

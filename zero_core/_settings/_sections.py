@@ -1,7 +1,7 @@
 """The parts of a DeepSpeed config that a framework applies: precision, batch sizes, optimizer and scheduler."""
 
-import math
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -11,41 +11,98 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._base.validation import expected, validate
+from ._schedules import SCHEDULES
 from ._text_files import suggestion, typed, unique_keys
 
 # Python takes False and True for 0 and 1, and so does DeepSpeed, so a file that works there may have either.
 _Number = Annotated[bool | int | float, Ge(0), "a number of at least 0"]
+_Positive = Annotated[bool | int | float, Gt(0), "a number above 0"]
 _Flag = Annotated[_Number, "true or false"]
-_Beta = Annotated[bool | int | float, Interval(ge=0, lt=1)]
+_OptionalFlag = Annotated[_Number | None, "true or false"]
+_Beta = Annotated[bool | int | float, Interval(ge=0, lt=1), "a number of at least 0 and below 1"]
+_Betas = Annotated[list[_Beta], Len(2, 2), "two numbers of at least 0 and below 1"]
+_Rates = Annotated[_Number | list[_Number], "a number of at least 0, or one for each parameter group"]
+_Momenta = Annotated[_Beta | list[_Beta], "a number of at least 0 and below 1, or one for each parameter group"]
+_FromMinusOne = Annotated[int, Ge(-1), "a whole number of at least -1"]
 
-_ADAM = {
-    "lr": _Number,
-    "betas": Annotated[list[_Beta], Len(2, 2), "two numbers of at least 0 and below 1"],
-    "eps": _Number,
-    "weight_decay": _Number,
-    "amsgrad": _Flag,
-    "adam_w_mode": _Flag,
-    "torch_adam": _Flag,
-    "bias_correction": Annotated[bool | int | float, Gt(0), "true, because torch's Adam always corrects the bias"],
+_ANY_OPTIMIZER = {"lr": _Number, "weight_decay": _Number}
+# These choose among DeepSpeed's or torch's implementations of one update.
+IMPLEMENTATION = dict.fromkeys(("fp32_optimizer_states", "set_grad_none", "foreach", "fused"), _OptionalFlag)
+_MOMENTS = {**_ANY_OPTIMIZER, "betas": _Betas, "eps": _Number, "bias_correction": _Flag, "amsgrad": _Flag}
+_ADAM = {**_MOMENTS, "adam_w_mode": _Flag, "torch_adam": _Flag, "maximize": _Flag, **IMPLEMENTATION}
+_WARMUP = {
+    "warmup_num_steps": _Number,
+    "warmup_type": Annotated[str | None, '"log" or "linear"'],
+    "last_batch_iteration": _FromMinusOne,
 }
-_WARMUP = {"warmup_num_steps": _Number, "warmup_type": Annotated[Literal["log", "linear"], '"log" or "linear"']}
+_WARMUP_RATES = {**_WARMUP, "warmup_min_lr": _Rates, "warmup_max_lr": Annotated[_Rates | None, expected(_Rates)]}
 _PARAMS: dict[str, dict[str, dict[str, Any]]] = {
     "optimizer": {
         "adam": _ADAM,
         "adamw": _ADAM,
-        "adagrad": {"lr": _Number, "eps": _Number, "weight_decay": _Number},
-        "sgd": {"lr": _Number, "momentum": _Number, "dampening": _Number, "nesterov": _Flag, "weight_decay": _Number},
-    },
-    "scheduler": {
-        "warmuplr": {**_WARMUP, "warmup_min_lr": _Number, "warmup_max_lr": _Number},
-        "warmupdecaylr": {**_WARMUP, "warmup_min_lr": _Number, "warmup_max_lr": _Number, "total_num_steps": _Number},
-        "warmupcosinelr": {
-            **_WARMUP,
-            "warmup_min_ratio": _Number,
-            "cos_min_ratio": _Number,
-            "total_num_steps": _Number,
+        "adagrad": {
+            **_ANY_OPTIMIZER,
+            **dict.fromkeys(("eps", "lr_decay", "initial_accumulator_value"), _Number),
+            "maximize": _Flag,
+            **IMPLEMENTATION,
+        },
+        "sgd": {
+            **_ANY_OPTIMIZER,
+            **dict.fromkeys(("momentum", "dampening"), _Number),
+            **dict.fromkeys(("nesterov", "maximize"), _Flag),
+            **IMPLEMENTATION,
+        },
+        "lamb": {**_MOMENTS, "eps_inside_sqrt": _Flag, "max_coeff": _Number, "min_coeff": _Number},
+        "lion": {**_ANY_OPTIMIZER, "betas": _Betas, **IMPLEMENTATION},
+        "muon": {
+            **_ANY_OPTIMIZER,
+            **dict.fromkeys(("muon_lr", "adam_lr", "eps"), _Number),
+            "momentum": _Beta,
+            "betas": _Betas,
+            "ns_method": Annotated[Literal["gram", "standard"], '"gram" or "standard"'],
+            "per_head_muon": Annotated[Literal[False, 0], "false, because plain-zero orthogonalises whole matrices"],
+            **dict.fromkeys(("adam_w_mode", "torch_adam"), _Flag),
+            **IMPLEMENTATION,
         },
     },
+    "scheduler": {
+        "warmuplr": _WARMUP_RATES,
+        "warmupdecaylr": {**_WARMUP_RATES, "total_num_steps": _Number},
+        "warmupcosinelr": {
+            **_WARMUP,
+            **dict.fromkeys(("warmup_min_ratio", "cos_min_ratio", "total_num_steps"), _Number),
+        },
+        "lrrangetest": {
+            "lr_range_test_min_lr": _Rates,
+            "lr_range_test_step_size": _Positive,
+            "lr_range_test_step_rate": _Number,
+            "lr_range_test_staircase": _Flag,
+            "last_batch_iteration": _FromMinusOne,
+        },
+        "onecycle": {
+            **dict.fromkeys(("cycle_min_lr", "cycle_max_lr"), _Rates),
+            **dict.fromkeys(("cycle_min_mom", "cycle_max_mom"), _Momenta),
+            **dict.fromkeys(("decay_lr_rate", "decay_mom_rate", "decay_step_size"), _Number),
+            "cycle_first_step_size": _Positive,
+            "cycle_second_step_size": Annotated[_Number | None, expected(_Number)],
+            "cycle_first_stair_count": _FromMinusOne,
+            "cycle_second_stair_count": Annotated[_FromMinusOne | None, expected(_FromMinusOne)],
+            "cycle_momentum": _Flag,
+            "last_batch_iteration": _FromMinusOne,
+        },
+    },
+}
+
+
+def _classes_in(module: Any, base: type) -> dict[str, type]:
+    classes = inspect.getmembers(module, lambda member: inspect.isclass(member) and issubclass(member, base))
+    return {name.lower(): cls for name, cls in classes if cls is not base and not name.startswith("_")}
+
+
+# DeepSpeed looks in torch for a name that is not one of its own. These classes check their arguments themselves.
+IN_TORCH = {
+    "optimizer": _classes_in(torch.optim, Optimizer),
+    "scheduler": _classes_in(torch.optim.lr_scheduler, LRScheduler),
 }
 
 
@@ -72,94 +129,53 @@ class Sections:
     scheduler: Section | None = None
 
 
-def checked(kind: str, name: Any, params: Any, source: str) -> Section | None:
-    if name is None and not params:
+def checked(kind: str, name: Any, params: Any, source: str, ignored: dict[str, str]) -> Section | None:
+    """Parameters that DeepSpeed would ignore go into `ignored`, each with a hint."""
+    if name is None:
+        if params:
+            ignored[f"{kind}.params"] = f"it needs {kind}.type"
         return None
-    known = _PARAMS[kind]
-    if not isinstance(name, str) or name not in known:
+    if not isinstance(name, str) or name not in _PARAMS[kind].keys() | IN_TORCH[kind].keys():
         raise ValueError(
-            f"{source}: {kind}.type {name!r} is not one of {', '.join(known)}.{suggestion(str(name), known)} "
-            f"For any other, remove the section and make the {kind} in the script."
+            f"{source}: {kind}.type {name!r} is not one of {', '.join(_PARAMS[kind])}, nor a class of torch's."
+            f"{suggestion(str(name), _PARAMS[kind])} For any other, remove the section and make the {kind} in the "
+            "script."
         )
     if not isinstance(params, Mapping | None):
         raise ValueError(f"{source}: {kind}.params must be an object in braces, not {params!r:.60}.")
-    values = {key: typed(value) for key, value in unique_keys((params or {}).items(), source).items()}
-    if values.get("last_batch_iteration") == -1:  # This is DeepSpeed's default, and means "from the start".
-        del values["last_batch_iteration"]
-    types = known[name]
-    for key, value in values.items():
-        if key not in types:
+    types = _PARAMS[kind].get(name) or dict.fromkeys(argument_names(IN_TORCH[kind][name]))
+    values = {}
+    for key, given in unique_keys((params or {}).items(), source).items():
+        value = typed(given)
+        if key == "max_grad_norm" and kind == "optimizer":
+            raise ValueError(f"{source}: optimizer.params has no max_grad_norm. Set gradient_clipping instead.")
+        if key not in types and name == "muon":  # For any other, DeepSpeed hands the key to a constructor, which fails.
+            ignored[f"{kind}.params.{key}"] = suggestion(key, types).strip()
+        elif key not in types:
             raise ValueError(f"{source}: {name} has no parameter {key!r} here.{suggestion(key, types)}")
-        if value == "auto":
-            continue
-        try:
-            values[key] = validate(value, types[key])
-        except ValueError:
-            raise ValueError(
-                f"{source}: {kind}.params.{key} cannot be {value!r:.60}. It must be {expected(types[key])}."
-            ) from None
+        elif value == "auto" or types[key] is None:
+            values[key] = value
+        else:
+            try:
+                values[key] = validate(value, types[key])
+            except ValueError:
+                raise ValueError(
+                    f"{source}: {kind}.params.{key} cannot be {value!r:.60}. It must be {expected(types[key])}."
+                ) from None
     return Section(name, values)
 
 
-def build_optimizer(section: Section, params: Iterable, script: Mapping[str, Any], source: str | None) -> Optimizer:
-    options = section.filled(script, source)
-    if options.get("nesterov") and (not options.get("momentum") or options.get("dampening")):
-        raise ValueError(f"{source}: optimizer.params.nesterov needs a momentum above 0, and no dampening.")
-    if section.type == "sgd":
-        return torch.optim.SGD(params, **options)
-    if section.type == "adagrad":
-        return torch.optim.Adagrad(params, **options)
-    # DeepSpeed's "Adam" is AdamW by default. It has no weight decay by default either, unless it is torch's own.
-    decoupled = options.pop("adam_w_mode", True) or section.type == "adamw"
-    default_decay = 0.01 if options.pop("torch_adam", False) and decoupled else 0.0
-    options.pop("bias_correction", None)
-    options["betas"] = tuple(map(float, options.get("betas", (0.9, 0.999))))
-    options.setdefault("weight_decay", default_decay)
-    if decoupled:
-        return torch.optim.AdamW(params, **options)
-    return torch.optim.Adam(params, **options)
+def argument_names(cls: type) -> dict[str, inspect.Parameter]:
+    """Those that a section may set. They are keyed in lower case, as a file's keys are read."""
+    _, *arguments = inspect.signature(cls).parameters.values()
+    return {argument.name.lower(): argument for argument in arguments}
 
 
-class WarmupSchedule(LRScheduler):
-    """DeepSpeed's three warm-up schedules. Like them it lags a step: the first two updates use the least rate."""
+class WarmupSchedule:
+    """plain-zero 0.1.0 had one class for the warm-up schedules. A pickle of it opens as the matching one of today."""
 
-    def __init__(self, optimizer: Optimizer, section: Section, script: Mapping[str, Any], source: str | None) -> None:
-        self.kind = section.type
-        self.options = section.filled({"warmup_min_lr": 0.0, **script}, source)
-        self.options.setdefault("warmup_num_steps", 1000)
-        if self.kind == "warmupdecaylr":
-            self.options.setdefault("warmup_max_lr", 1e-3)
-        if self.kind != "warmuplr" and "total_num_steps" not in self.options:
-            raise ValueError(f"{source}: {self.kind} needs scheduler.params.total_num_steps.")
-        super().__init__(optimizer)
-
-    def get_lr(self) -> list:
-        # The defaults are repeated here because the options in an older checkpoint lack them.
-        options = self.options
-        done = self.last_epoch - 1
-        warmup = max(options.get("warmup_num_steps", 1000), 2)
-        share = self._share_of_peak(done, warmup)
-        if self.kind == "warmupcosinelr":
-            if done < 0:
-                return [0.0 * base for base in self.base_lrs]  # A rate that is a tensor must stay one.
-            floor = options.get("warmup_min_ratio", 0) if done < warmup else options.get("cos_min_ratio", 1e-4)
-            return [base * (floor + (1 - floor) * share) for base in self.base_lrs]
-        low = options.get("warmup_min_lr", 0.0)
-        high = options.get("warmup_max_lr", 1e-3 if self.kind == "warmupdecaylr" else None)
-        if high is None:
-            return [low + (base - low) * share for base in self.base_lrs]
-        return [low + (high - low) * share for _ in self.base_lrs]
-
-    def _share_of_peak(self, done: int, warmup: float) -> float:
-        """Where the rate stands after `done` steps, from 0 at its least to 1 at its peak."""
-        if done < warmup:
-            if self.options.get("warmup_type") == "linear":
-                return max(done, 0) / warmup
-            return math.log(max(done, 0) + 1, warmup)
-        if self.kind == "warmuplr":
-            return 1
-        total = self.options["total_num_steps"]
-        decay_steps = max(total - warmup, 1)
-        if self.kind == "warmupdecaylr":
-            return max((total - done) / decay_steps, 0)
-        return (1 + math.cos(math.pi * min((done - warmup + 1) / decay_steps, 1))) / 2
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        groups = [{"params": [], "lr": lr} for lr in state["base_lrs"]]
+        schedule = SCHEDULES[state["kind"]](torch.optim.SGD(groups), **state["options"])
+        schedule.optimizer, schedule.last_epoch = state["optimizer"], state["last_epoch"]
+        self.__class__, self.__dict__ = type(schedule), vars(schedule)  # type: ignore[assignment]
