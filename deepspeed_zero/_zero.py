@@ -1,1 +1,76 @@
-__all__: list[str] = []
+"""`deepspeed.zero`. A parameter here always has its shape and gathers itself when it is used, so little is left."""
+
+import contextlib
+import enum
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from zero_core import adapter
+
+from ._comm import init_distributed
+
+__all__ = [
+    "GatheredParameters", "Init", "ZeroParamStatus", "is_zero_param", "register_external_parameter",
+    "unregister_external_parameter", "unwrap_model_for_generation",
+]  # fmt: skip
+
+
+class ZeroParamStatus(enum.Enum):
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+def is_zero_param(parameter: Any) -> bool:
+    """Scripts ask this, or `hasattr(parameter, "ds_id")`, to learn whether they must gather it. They never must."""
+    return False
+
+
+class Init(contextlib.ContextDecorator):
+    """The model is built whole, and `initialize` shards it."""
+
+    def __init__(self, module: nn.Module | None = None, *args: Any, enabled: bool = True, **options: Any) -> None:
+        if enabled:
+            init_distributed()
+
+    def __enter__(self) -> "Init":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        return None
+
+
+class GatheredParameters(contextlib.AbstractContextManager):
+    """With `modifier_rank`, every rank leaves the block with that rank's values, so every rank must enter it."""
+
+    def __init__(
+        self,
+        params: Tensor | Iterable[Tensor | None] | None,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        given = [params] if params is None or isinstance(params, Tensor) else params
+        self.params = list(dict.fromkeys(param for param in given if isinstance(param, Tensor))) if enabled else []
+        self.modifier_rank = modifier_rank
+
+    def __exit__(self, error_type: type | None, *error: object) -> None:
+        # After an error the other ranks may never come, and to wait for them would hide it.
+        if self.modifier_rank is not None and self.params and error_type is None:
+            adapter.broadcast_weights(self.params, self.modifier_rank)
+
+
+@contextlib.contextmanager
+def unwrap_model_for_generation(model: Any) -> Iterator[Any]:
+    """Keeps an engine's weights gathered."""
+    with model.zero_engine.gathered():
+        yield model
+
+
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Any module may use any parameter."""
+
+
+unregister_external_parameter = register_external_parameter

@@ -3,7 +3,9 @@
 It is internal to plain-zero, so these names may change. An adapter has no collective or shard arithmetic of its own.
 
     settings      make_config, for_engine, agreed, accumulation; `deepspeed_files` has what a DeepSpeed config describes
-    training      engine_of, add_optimizer, empty_loss, join, detach_if_room
+    training      engine_of, add_optimizer, empty_loss, join, meet, detach_if_room
+    in backward   multiply_gradients, backward_id, at_end_of_backward
+    parameters    master_of, set_master, optimizer_state_of, set_optimizer_state, broadcast_weights, of_every_rank
     saving        stored_state_dict, snapshot, wait_for_saves, random_state
     loading       is_checkpoint, open_checkpoint, read_alone, with_base, refuse_deepspeed, set_random_state
 """
@@ -20,10 +22,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _settings as deepspeed_files
+from ._base.torch_autograd import at_end_of_backward, backward_id
 from ._checkpoint.format import is_checkpoint, refuse_deepspeed
 from ._checkpoint.load import Checkpoint
 from ._checkpoint.snapshot import Snapshot
 from ._checkpoint.unsharded import read_alone, with_base
+from ._model.parameter_access import (
+    broadcast_weights,
+    master_of,
+    of_every_rank,
+    optimizer_state_of,
+    set_master,
+    set_optimizer_state,
+)
 from ._model.services import Services, all_services, services_for
 from ._model.sharded_model import sharded_model_of
 from ._optim.sharded_optimizer import CONVERTED
@@ -35,9 +46,37 @@ from .config import ZeroConfig
 from .engine import Engine
 
 __all__ = [
-    "Checkpoint", "Snapshot", "accumulation", "add_optimizer", "agreed", "deepspeed_files", "detach_if_room",
-    "empty_loss", "engine_of", "for_engine", "is_checkpoint", "join", "make_config", "open_checkpoint", "random_state",
-    "read_alone", "refuse_deepspeed", "set_random_state", "snapshot", "stored_state_dict", "wait_for_saves",
+    "Checkpoint",
+    "Snapshot",
+    "accumulation",
+    "add_optimizer",
+    "agreed",
+    "at_end_of_backward",
+    "backward_id",
+    "broadcast_weights",
+    "deepspeed_files",
+    "detach_if_room",
+    "empty_loss",
+    "engine_of",
+    "for_engine",
+    "is_checkpoint",
+    "join",
+    "make_config",
+    "master_of",
+    "meet",
+    "multiply_gradients",
+    "of_every_rank",
+    "open_checkpoint",
+    "optimizer_state_of",
+    "random_state",
+    "read_alone",
+    "refuse_deepspeed",
+    "set_master",
+    "set_optimizer_state",
+    "set_random_state",
+    "snapshot",
+    "stored_state_dict",
+    "wait_for_saves",
     "with_base",
 ]  # fmt: skip
 
@@ -134,6 +173,17 @@ def join(config: ZeroConfig, note: Any) -> Any:
     """For a rank that has run out of data. It takes part in the others' steps, and returns the last one's `note`."""
     services = _services(config)
     return services.comm.broadcast_object(note, source=services.join())
+
+
+def meet(model: nn.Module, label: str, note: Any) -> list[Any]:
+    """Every rank's `note`, once all are at `label`. A rank that ran no backward has its gradients by then."""
+    engine = engine_of(model)
+    return [note] if engine is None else engine._services.coordinator.meet(label, note)
+
+
+def multiply_gradients(engine: Engine, factor: Callable[[], float]) -> None:
+    """From now on, each gradient that a backward adds to a parameter of the model is multiplied by `factor()`."""
+    engine._params.gradient_factor = factor
 
 
 def detach_if_room(engine: Engine, device: torch.device) -> bool:

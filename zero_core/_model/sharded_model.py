@@ -208,7 +208,8 @@ class ShardedModel:
         if not torch.compiler.is_compiling() and (is_entry or not self.params.scanned):
             self._before_forward()
         is_narrow = config.param_dtype in (torch.bfloat16, torch.float16)
-        if is_entry and is_narrow and self._casts_inputs and not config.sections.autocast:
+        is_wanted = config.sections.casts_inputs and not config.sections.autocast
+        if is_entry and is_narrow and self._casts_inputs and is_wanted:
             return precision_hooks.cast_inputs(config.param_dtype, args, kwargs)  # type: ignore[arg-type]
         return None
 

@@ -112,6 +112,12 @@ class OptimizerState:
                 self.optimizer.state[param] = _converted(state, device or param.device, dtype)
                 place_counters(self.optimizer.state[param], group, device or param.device)
 
+    def of(self, param: Tensor) -> dict:
+        """One parameter's state, also if another rank holds it. One rank alone may ask."""
+        if self.sharding is Sharding.TENSORWISE:
+            return self._whole({param}).get(param, {})
+        return self.optimizer.state.get(param, {})
+
     def _whole(self, params: Container[Tensor]) -> dict[Tensor, dict]:
         """The state of `params`, with what was sharded gathered to the CPU. One rank alone may ask."""
         if self.sharding is Sharding.TENSORWISE:

@@ -36,6 +36,7 @@ class ModelParams:
         self.zparams: list[ZeroParam] = []
         self.optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # `ShardedOptimizer`s
         self.on_new_optimizer: Callable[[Optimizer], None] | None = None  # All ranks call it, once it is converted.
+        self.gradient_factor: Callable[[], float] | None = None  # an adapter's, asked for each gradient that arrives
         self.buffers: BufferBroadcast | None = None
         self.no_sync = False
         self.scanned = False  # by a forward, since the last backward or step

@@ -261,7 +261,13 @@ def _move_to_new_memory(bucket: Bucket[ZeroParam]) -> None:
         zparam.bind()
 
 
-def _on_gradient(key: int, grads: tuple[Tensor | None]) -> tuple[None] | None:
+def _on_gradient(key: int, grads: tuple[Tensor | None]) -> tuple[Tensor | None] | None:
     """The pre-hook of a parameter's AccumulateGrad node. To return `(None,)` leaves torch nothing to accumulate."""
     zparam = PARAMS.get(key)
-    return (None,) if zparam is not None and zparam.model.on_gradient(zparam, grads) else None
+    if zparam is None:
+        return None
+    model = zparam.model
+    if model.gradient_factor is not None and grads[0] is not None:
+        factor = model.gradient_factor()
+        grads = grads if factor == 1 else (grads[0] * factor,)
+    return (None,) if model.on_gradient(zparam, grads) else grads

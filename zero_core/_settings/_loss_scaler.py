@@ -39,14 +39,18 @@ class LossScaler(torch.amp.GradScaler):
             # GradScaler has no public way to ask about an overflow, but its own rule lowers the scale after one.
             scale = self.get_scale()
             super().update()
-            overflowed = self.get_scale() < scale
-            if self.fixed_scale:
-                new_scale = self.fixed_scale
-            elif overflowed:
-                new_scale = self._after_overflow(scale)
-            else:
-                new_scale = self._after_step(scale)
+            new_scale = self._next_scale(scale, overflowed=self.get_scale() < scale)
         super().update(new_scale)
+
+    def record(self, overflowed: bool) -> None:
+        """In place of `update`, for a loop that unscales and looks for an overflow by itself."""
+        self.scale(torch.ones((), device="cpu"))  # GradScaler cannot be updated before its first use.
+        super().update(self._next_scale(self.get_scale(), overflowed))
+
+    def _next_scale(self, scale: float, overflowed: bool) -> float:
+        if self.fixed_scale:
+            return self.fixed_scale
+        return self._after_overflow(scale) if overflowed else self._after_step(scale)
 
     def _after_overflow(self, scale: float) -> float:
         self._good_steps = -1

@@ -123,6 +123,7 @@ class Sections:
     scaler: dict[str, Any] | None = None  # LossScaler's arguments from the file; None for the framework's scaler
     skips_overflow: bool = False  # whether a step with infinite or NaN gradients is skipped where no scaler would
     autocast: bool = False  # whether a framework runs the model under autocast, where DDP would keep fp32 weights
+    casts_inputs: bool = True  # whether, outside autocast, the model's fp32 inputs take the dtype of its weights
     batch_size: int | None = None
     micro_batch_size: int | None = None
     optimizer: Section | None = None
