@@ -1,0 +1,1 @@
+save_checkpoint = load_checkpoint = save_16bit_model = None
