@@ -143,6 +143,9 @@ class DeepSpeedEngine(Getters, nn.Module):
             return getattr(module, name)
         raise AttributeError(f"Neither plain-zero's DeepSpeedEngine nor its module has an attribute {name!r}.")
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise ZeroError("An engine cannot be copied or pickled. Use engine.module, or engine.save_checkpoint().")
+
     # Forward and backward
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -68,7 +68,7 @@ class Getters:
 
     def loss_scale(self) -> float:
         """The fixed scale of the config, or 0 for a dynamic one. `optimizer.cur_scale` is the scale now."""
-        return self._config.value("fp16.loss_scale", 0) if self.fp16_enabled() else 0
+        return float(self._config.value("fp16.loss_scale", 0)) if self.fp16_enabled() else 0.0
 
     def dynamic_loss_scale(self) -> bool:
         return self.loss_scale() == 0

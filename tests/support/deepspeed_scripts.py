@@ -193,18 +193,20 @@ def overflowing(deepspeed, stage, backward, **keys):
         backward(engine, loss_of(engine, index) * (float("inf") if index in (1, 2, 3) and dist.get_rank() else 1))
         engine.step()
         seen.append([float(engine.optimizer.loss_scale), bool(engine.optimizer.overflow), engine.get_lr()])
-    return [seen, weights(deepspeed, engine), counters(engine)]
+        if index == 5:  # The scale doubles next, and DeepSpeed unscales that step's gradients by the new one.
+            seen.append(weights(deepspeed, engine))
+    return [seen, counters(engine)]
 
 
 FP16 = {"enabled": True, "initial_scale_power": 6, "loss_scale_window": 2}
 
 
-@script(1, 2, 3, tolerance=3e-3)
+@script(1, 2, 3, tolerance=1e-3)
 def fp16_scaling(deepspeed, stage):
     return overflowing(deepspeed, stage, lambda engine, loss: engine.backward(loss), fp16=FP16)
 
 
-@script(2, tolerance=3e-3)
+@script(2, tolerance=1e-3)
 def fp16_scaling_by_the_script(deepspeed, stage):
     keys = {"fp16": FP16, "gradient_accumulation_steps": 2}
     return overflowing(deepspeed, stage, lambda engine, loss: engine.scale(loss).backward(), **keys)
