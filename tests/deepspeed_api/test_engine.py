@@ -22,9 +22,9 @@ from zero_core import ZeroError
 
 
 @pytest.mark.ranks(2)
-def test_what_initialize_refuses_leaves_the_model_plain(tmp_path):
-    halves = types.SimpleNamespace(get_data_parallel_world_size=lambda: 1)
-    halves.get_data_parallel_group = lambda group=dist.new_subgroups(1)[0]: group
+def test_what_initialize_refuses_leaves_the_model_plain():
+    alone, _ = dist.new_subgroups(1)
+    halves = types.SimpleNamespace(get_data_parallel_world_size=lambda: 1, get_data_parallel_group=lambda: alone)
     flagged = argparse.Namespace(deepspeed_config="other.json")
     unsized = {"zero_optimization": {"stage": 3}, "optimizer": ADAM}
     for arguments, message in [

@@ -6,12 +6,12 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
-
-import deepspeed_zero as deepspeed
 from deepspeed_zero.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed_zero.runtime.lr_schedules import WarmupDecayLR
 from deepspeed_zero.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from torch import nn
+
+import deepspeed_zero as deepspeed
 from tests.support.harness import WIDTH, Run, Tower, adamw, assert_same
 from tests.support.ranks import DEVICE
 from zero_core import ZeroError
