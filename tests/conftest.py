@@ -29,6 +29,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*worlds, fresh=False): run the body on that many real ranks")
     config.addinivalue_line("markers", "exhaustive: slow, and close to another test; it runs only with --all")
+    config.addinivalue_line("markers", "sampled(slice): the cases that run without --all")
 
 
 @pytest.fixture(autouse=True)

@@ -81,6 +81,7 @@ def test_a_script_that_never_destroys_its_group_exits_cleanly():
     assert output.count("trained") == 2
 
 
+@pytest.mark.exhaustive
 def test_three_adapters_example_under_torchrun(tiny, tmp_path):
     command = "torchrun", "--standalone", "--nproc-per-node", 2, "examples/three_adapters.py", "--stage", 3
     assert_learned(finish(start(*command, *example_options(tiny, tmp_path))), tmp_path)
@@ -102,6 +103,7 @@ def test_unchanged_script_with_a_deepspeed_yaml_and_json(tmp_path):
     check_stock_script(output, tmp_path, stage=3, steps=4)
 
 
+@pytest.mark.exhaustive
 def test_unchanged_script_on_two_machines_with_flags_alone(tmp_path):
     flags = "--use_deepspeed", "--zero_stage", 2, "--num_processes", 2, "--num_machines", 2
     flags += "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()

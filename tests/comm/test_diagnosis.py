@@ -89,6 +89,7 @@ def unsupervised(world, *arguments):
     ("mishap", "status", "place"),
     [("dies in backward", 9, "outside plain-zero, or gone"), ("raises in forward", 1, r"raised KeyError\('my bug'\)")],
 )
+@pytest.mark.sampled(slice(1))
 def test_a_dead_rank_is_noticed_in_seconds(mishap, status, place):
     statuses, outputs = unsupervised(3, mishap)
     assert statuses == [1, 1, status], outputs
@@ -122,6 +123,7 @@ def test_ctrl_c_leaves_no_process_and_aborts_none():
 
 
 @starts_ranks
+@pytest.mark.exhaustive
 def test_a_killed_run_goes_on_from_its_checkpoint_at_any_world_size(tmp_path):
     """The recipe of docs/checkpoints.md."""
     output = finish(torchrun(2, "is killed once", tmp_path, 6, restarts=1))

@@ -249,6 +249,7 @@ def test_a_collective_takes_one_round_and_none_once_nothing_is_sharded():
 
 @starts_ranks
 @pytest.mark.parametrize("ending", ["destroy", "exit"])
+@pytest.mark.sampled(slice(1, None))
 def test_rank_0_saves_while_the_others_end(ending, tmp_path):
     launcher = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 3
     output = finish(start(*launcher, "tests/scripts/last_save.py", ending, tmp_path))

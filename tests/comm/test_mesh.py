@@ -21,6 +21,7 @@ from tests.support.slow_link import slow_link
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("name", NAMES[::3])
+@pytest.mark.sampled(slice(0, None, 3))
 def test_loop(name):
     with slow_link():
         index = NAMES.index(name) // 3
@@ -100,6 +101,7 @@ def test_ranks_with_different_meshes():
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="starts CPU ranks")
+@pytest.mark.exhaustive
 def test_two_machines_under_torchrun():
     flags = "--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
     machines = [start("torchrun", *flags, "--node-rank", node, "tests/scripts/two_machines.py") for node in range(2)]

@@ -216,6 +216,7 @@ def test_the_cpu_kernel_and_the_triton_kernel_agree_bit_for_bit(dtype):
     torch.testing.assert_close(results(on_device), results(on_cpu), atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.exhaustive
 def test_without_a_compiler_the_install_works_and_the_log_says_so(tmp_path):
     root, site = Path(__file__).parents[2], tmp_path / "site"
     source = shutil.copytree(root, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "*.so", "outputs", "tests"))

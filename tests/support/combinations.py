@@ -4,17 +4,18 @@ from collections import Counter, defaultdict
 
 
 def covering(items):
-    """A set of the items in which each such test still gets every value of each of its arguments."""
+    """A set of the items in which each such test still gets every value of each of its arguments, or its sample."""
     kept, by_test = set(), defaultdict(list)
     for item in items:
         if item.get_closest_marker("exhaustive"):
             continue
-        if item.get_closest_marker("ranks"):
+        if item.get_closest_marker("ranks") or item.get_closest_marker("sampled"):
             by_test[item.function].append(item)
         else:
             kept.add(item)
     for cases in by_test.values():
-        kept.update(_covering_cases(cases))
+        sampled = cases[0].get_closest_marker("sampled")
+        kept.update(cases[sampled.args[0]] if sampled else _covering_cases(cases))
     return kept
 
 
