@@ -31,7 +31,7 @@ _TRANSLATED = {
 }
 _NOT_NEEDED = """zero3_init_flag zero3_save_16bit_model offload_optimizer_nvme_path offload_param_nvme_path
 deepspeed_multinode_launcher deepspeed_hostfile deepspeed_exclusion_filter deepspeed_inclusion_filter
-deepspeed_moe_layer_cls_names""".split()
+deepspeed_moe_layer_cls_names mixed_precision""".split()
 _MUST_AGREE = """stage offload_optimizer offload_params offload_fraction gradient_clipping
 gradient_accumulation_steps""".split()
 FLAGS = (*_TRANSLATED, "deepspeed_config_file")
@@ -80,6 +80,8 @@ class ZeroPlugin:
 
 
 def _launched_fields(script_stage: int, quiet: bool = False) -> dict[str, Any]:
+    if fields := launch().get("fsdp"):
+        return fields | {"source": launch()["source"]}
     config = launch().get("deepspeed")
     return deepspeed_files.read(config, launch()["source"], quiet, script_stage) if config else {}
 
@@ -109,11 +111,9 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
     """
     section = dict(tree.get("deepspeed_config") or {})
     known = (*FLAGS, *_NOT_NEEDED)
-    for key in section:
-        if key not in known:
-            raise ValueError(
-                f"{path}: unknown key {key!r} under deepspeed_config.{deepspeed_files.suggestion(key, known)}"
-            )
+    ignored = {key: deepspeed_files.suggestion(key, known) for key in section if key not in known}
+    if os.environ.get("RANK", "0") == "0":
+        deepspeed_files.warn_of_ignored(f"{path}, under deepspeed_config", "Accelerate", ignored)
     sources = [str(path)] if section else []
     if given := {name: getattr(flags, name) for name in FLAGS if getattr(flags, name, None) is not None}:
         section |= given
@@ -136,6 +136,8 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
         value = deepspeed_files.typed(section.get(name))
         if value in (None, "auto"):
             continue
+        if parents and isinstance(old_form := deepspeed_files.typed(deepspeed.get("zero_optimization")), bool):
+            deepspeed["zero_optimization"] = {"stage": int(old_form)}
         node = deepspeed
         for parent in parents:
             if deepspeed_files.typed(node.get(parent)) in (None, "auto"):

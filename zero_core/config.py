@@ -72,6 +72,8 @@ class ZeroConfig:
     source: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
+        if self.device_mesh is None and self.sections.shard_size:
+            object.__setattr__(self, "device_mesh", (-1, self.sections.shard_size))
         for name in ("units", "device_mesh"):
             if isinstance(getattr(self, name), list | set):
                 object.__setattr__(self, name, tuple(getattr(self, name)))

@@ -6,12 +6,12 @@ Pickles name the classes in `_sections`, `_optimizers`, `_muon` and `_schedules`
 from . import _optimizers as optimizers
 from . import _schedules as schedules
 from ._building import build_optimizer, build_scheduler, scheduler_arguments
-from ._deepspeed import read
+from ._deepspeed import read, warn_of_ignored
 from ._loss_scaler import LossScaler
 from ._sections import Section
 from ._text_files import check_depth, read_json, read_text, suggestion, typed, unique_keys
 
 __all__ = [
     "LossScaler", "Section", "build_optimizer", "build_scheduler", "check_depth", "optimizers", "read", "read_json",
-    "read_text", "scheduler_arguments", "schedules", "suggestion", "typed", "unique_keys",
+    "read_text", "scheduler_arguments", "schedules", "suggestion", "typed", "unique_keys", "warn_of_ignored",
 ]  # fmt: skip

@@ -61,7 +61,7 @@ def _adam(name: str, params: Iterable, options: dict[str, Any], source: str | No
 def build_scheduler(
     section: Section, optimizer: Optimizer, script: Mapping[str, Any], source: str | None, from_initial_lr: bool = True
 ) -> LRScheduler:
-    """torch's schedulers start from a group's `initial_lr`, if an earlier one has left it. DeepSpeed's from its `lr`."""
+    """torch's schedulers start from a group's `initial_lr`, if an earlier one left it. DeepSpeed's from its `lr`."""
     arguments = scheduler_arguments(section, script, source)
     if from_initial_lr:
         for group in optimizer.param_groups:

@@ -128,13 +128,14 @@ class Sections:
     micro_batch_size: int | None = None
     optimizer: Section | None = None
     scheduler: Section | None = None
+    shard_size: int | None = None  # how many ranks hold one copy of the model, unless the script gives a device_mesh
 
 
 def checked(kind: str, name: Any, params: Any, source: str, ignored: dict[str, str]) -> Section | None:
     """Parameters that DeepSpeed would ignore go into `ignored`, each with a hint."""
     if name is None:
         if params:
-            ignored[f"{kind}.params"] = f"it needs {kind}.type"
+            ignored[f"{kind}.params"] = f"It needs {kind}.type."
         return None
     if not isinstance(name, str) or name not in _PARAMS[kind].keys() | IN_TORCH[kind].keys():
         raise ValueError(
@@ -151,7 +152,7 @@ def checked(kind: str, name: Any, params: Any, source: str, ignored: dict[str, s
         if key == "max_grad_norm" and kind == "optimizer":
             raise ValueError(f"{source}: optimizer.params has no max_grad_norm. Set gradient_clipping instead.")
         if key not in types and name == "muon":  # For any other, DeepSpeed hands the key to a constructor, which fails.
-            ignored[f"{kind}.params.{key}"] = suggestion(key, types).strip()
+            ignored[f"{kind}.params.{key}"] = suggestion(key, types)
         elif key not in types:
             raise ValueError(f"{source}: {name} has no parameter {key!r} here.{suggestion(key, types)}")
         elif value == "auto" or types[key] is None:

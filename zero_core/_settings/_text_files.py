@@ -5,10 +5,11 @@ import difflib
 import itertools
 import json
 import math
+import numbers
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ _WORDS = {
     **dict.fromkeys(("false", "no", "off"), False),
     **dict.fromkeys(("", "none", "null"), None),
 }
+# Words with single spaces between them. A word that a colon follows is the next key, and // or /* starts a comment.
+_WORD = r"(?:(?!//|/\*)[\w.+\-/~$])++"
+_UNQUOTED = re.compile(rf"{_WORD}(?: {_WORD}(?! *:))*+")
+_JSON_VALUE = re.compile(r"(?:true|false|null|NaN|-?Infinity|-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?)(?![\w.+\-])")
 
 
 def read_text(path: str | os.PathLike) -> str:
@@ -51,15 +56,23 @@ class _Decoder(hjson.HjsonDecoder):
     """Hjson without the two liberties that would misread a JSON file in silence.
 
     Hjson takes an unquoted word as text up to the end of the line, so `"overlap_comm": False, "stage": 3` would lose
-    its stage. It also takes an empty file for an empty object.
+    its stage. Here such text ends at a comma or a bracket. Hjson also takes an empty file for an empty object.
     """
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        read_as_json = json.JSONDecoder(parse_int=_parse_int).raw_decode
-        self.parse_tfnns = lambda _, text, start: read_as_json(text, start)  # true, false, null, numbers and words
-        self.parse_mlstring = read_as_json
+        self._read_as_json = json.JSONDecoder(parse_int=_parse_int).raw_decode
+        self.parse_tfnns = self._parse_unquoted
+        self.parse_mlstring = self._read_as_json
         self.scan_once, _ = hjson.decoder.make_scanner(self)
+
+    def _parse_unquoted(self, _: Any, text: str, start: int) -> tuple[Any, int]:
+        """true, false, null and numbers, and words such as Python's True."""
+        words = _UNQUOTED.match(text, start)
+        if words is None or _JSON_VALUE.match(text, start):
+            return self._read_as_json(text, start)
+        meaning = typed(words[0])
+        return words[0] if isinstance(meaning, str) else meaning, words.end()
 
     def raw_decode(self, text: str, idx: int = 0) -> tuple[Any, int]:
         _, start = hjson.decoder.getNext(text, idx)
@@ -82,7 +95,7 @@ def read_json(path: str | os.PathLike) -> Any:
         place = f"line {error.lineno}, column {error.colno}" if error.pos < len(text) else "the end of the file"
         raise ValueError(
             f"{path} is not valid JSON: {problem} at {place}. "
-            'Keys and text go in straight double quotes ("), and true, false and null are in lower case.'
+            'Keys and text go in straight double quotes (").'
         ) from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -124,8 +137,10 @@ def check_depth(tree: Any, source: Any, children: Callable[[Any], Iterable] = _c
 
 def typed(value: Any) -> Any:
     """What a quoted value means: "True" is True, "2e8" is 200000000, "none" is None. Other text is in lower case."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return [typed(item) for item in value]
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):  # A script's dict may hold numpy's numbers.
+        value = int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, str):
         text = value.strip().lower()
         if text in _WORDS:
