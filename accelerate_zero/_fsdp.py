@@ -7,11 +7,13 @@ from typing import Any
 
 from zero_core.adapter import deepspeed_files
 
+from ._plugin import FLAGS
+
 # In the order of the numbers that older files have, from 1. Each maps to the stage that shards the same things.
 _STAGES = {"full_shard": 3, "shard_grad_op": 2, "no_shard": 1, "hybrid_shard": 3, "hybrid_shard_zero2": 2}
 _HONOURED = "version sharding_strategy reshard_after_forward offload_params".split()
-_NOT_NEEDED = """auto_wrap_policy transformer_layer_cls_to_wrap min_num_params backward_prefetch backward_prefetch_policy
-forward_prefetch state_dict_type use_orig_params cpu_ram_efficient_loading sync_module_states
+_NOT_NEEDED = """auto_wrap_policy transformer_layer_cls_to_wrap min_num_params backward_prefetch
+backward_prefetch_policy forward_prefetch state_dict_type use_orig_params cpu_ram_efficient_loading sync_module_states
 activation_checkpointing_offload""".split()
 _KNOWN = [*_HONOURED, *_NOT_NEEDED, "activation_checkpointing", "ignored_modules"]
 
@@ -23,16 +25,19 @@ def take_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace) ->
         return None
     if flags.use_deepspeed:
         raise ValueError("--use_fsdp and --use_deepspeed exclude each other. Keep one.")
+    on_command_line = sorted(getattr(flags, "nondefault", ()))  # The other flags hold defaults, which give way.
     settings = {}
     for section, prefix in (("fsdp_config", "fsdp_"), ("parallelism_config", "parallelism_config_")):
         given = tree.pop(section, None) or {}
         if not isinstance(given, dict):
             raise ValueError(f"{path}: {section} must hold indented lines of `key: value`.")
-        # Accelerate notes which flags were typed, and lets only those win over the file.
-        typed_flags = {name: getattr(flags, name) for name in flags.nondefault if name.startswith(prefix)}
+        typed_flags = {name: getattr(flags, name) for name in on_command_line if name.startswith(prefix)}
         for key, value in (given | typed_flags).items():
             settings[prefix + key.removeprefix(prefix)] = deepspeed_files.typed(value)
     tree.pop("deepspeed_config", None)
+    for name in FLAGS:  # Under FSDP, Accelerate ignores its flags for DeepSpeed.
+        settings[f"--{name}"] = getattr(flags, name)
+        setattr(flags, name, None)
     flags.use_fsdp = flags.use_parallelism_config = False
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -100,7 +105,7 @@ def _report(settings: dict[str, Any], source: str, strategy: str, fields: dict[s
     print(f"accelerate-zero: {source}: {line}", file=sys.stderr)
 
     known = [f"fsdp_{name}" for name in _KNOWN]
-    unknown = [f"fsdp_{name}" for name in names if name not in _KNOWN]
+    unknown = [key for key in settings if key.startswith(("fsdp_", "--")) and key not in known]
     deepspeed_files.warn_of_ignored(source, "Accelerate", {k: deepspeed_files.suggestion(k, known) for k in unknown})
     if _flag(settings, "fsdp_activation_checkpointing", source):
         warnings.warn(

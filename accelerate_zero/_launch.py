@@ -15,6 +15,7 @@ from accelerate.commands.launch import launch_command, launch_command_parser
 from zero_core import ZeroConfig
 from zero_core.adapter import deepspeed_files
 
+from . import _fsdp
 from ._plugin import FLAGS, LAUNCH_VARIABLE, launch_settings
 from ._yaml import read_yaml
 
@@ -41,17 +42,18 @@ def _adapt(flags: Any, stock_file: Path) -> None:
     """Takes the ZeRO settings out, and leaves a plain data-parallel launch."""
     path = flags.config_file or (default_config_file if os.path.isfile(default_config_file) else None)
     tree = read_yaml(path) if path else {}
+    fsdp = _fsdp.take_settings(tree, path, flags)
     settings = launch_settings(tree, path, flags, Path.cwd())
     if settings["deepspeed"]:
         # A mistake in the settings is reported here once, and not in a traceback from every rank.
         ZeroConfig(**deepspeed_files.read(settings["deepspeed"], settings["source"], quiet=True))
     kind = str(tree.get("distributed_type", "")).strip().upper()
-    if any((flags.no_python, flags.use_fsdp, flags.use_megatron_lm, flags.tpu, kind in ("FSDP", "MEGATRON_LM", "XLA"))):
-        raise ValueError(
-            "This launcher runs Python scripts with ZeRO. It cannot be combined with FSDP, Megatron or TPUs."
-        )
+    if any((flags.no_python, flags.use_megatron_lm, flags.tpu, kind in ("MEGATRON_LM", "XLA"))):
+        raise ValueError("This launcher runs Python scripts with ZeRO. It cannot be combined with Megatron or TPUs.")
     section = tree.pop("deepspeed_config", None) or {}
     remote = deepspeed_files.typed(section.get("deepspeed_multinode_launcher"))
+    if "mixed_precision" in section:  # Accelerate takes it from there too, ahead of the top level.
+        tree["mixed_precision"] = section["mixed_precision"]
     stock = _normalised(tree, path)
     if (flags.num_machines or stock.get("num_machines", 1)) > 1 and remote not in (None, "standard", "nossh"):
         raise ValueError(
@@ -63,6 +65,10 @@ def _adapt(flags: Any, stock_file: Path) -> None:
     processes = flags.num_processes or stock.get("num_processes")
     if not processes:
         processes = 1 if settings["cpu"] else torch.cuda.device_count()
+    if fsdp is not None:
+        settings["source"] = str(path or "the launcher's flags")
+        machines = flags.num_machines or stock.get("num_machines", 1)
+        settings["fsdp"] = _fsdp.zero_fields(fsdp, settings["source"], processes, machines)
     stock |= {"distributed_type": "MULTI_GPU" if processes > 1 else "NO", "num_processes": processes}
     stock_file.write_text(yaml.safe_dump(stock | {"use_cpu": settings["cpu"]}))
     os.environ.update({LAUNCH_VARIABLE: json.dumps(settings), "ACCELERATE_USE_CPU": str(settings["cpu"]).lower()})

@@ -31,7 +31,7 @@ from tests.support.harness import Run, adamw, assert_same, settings_for
 from zero_core import ZeroConfig, ZeroError
 from zero_core._checkpoint import format as checkpoint_format
 from zero_core._commands import _cli
-from zero_core._settings import _deepspeed, _sections, build_optimizer, build_scheduler
+from zero_core._settings import _deepspeed, _keys, _sections, build_optimizer, build_scheduler
 from zero_core._settings._loss_scaler import LossScaler
 
 pytestmark = budget.timeout
@@ -107,9 +107,7 @@ def valid_configs(draw):
 
 
 PARAMS = {f"{kind}.params.{key}" for kind, by in _sections._PARAMS.items() for types in by.values() for key in types}
-keys = st.one_of(
-    *(st.sampled_from(sorted(names)) for names in (_deepspeed.HONOURED, PARAMS, _deepspeed._SECTIONS, _deepspeed._ALL))
-)
+keys = st.one_of(*(st.sampled_from(sorted(names)) for names in (_keys.HONOURED, PARAMS, _keys.SECTIONS, _keys.ALL)))
 changes = st.dictionaries(keys, junk, min_size=1, max_size=2)
 JSON_PIECES = [*'{}[]",:\\\n#', "//", "/*", "*/", "null", "NaN", "1e999", "9" * 5000, "[" * 5000, '"stage": 1,']
 
@@ -120,9 +118,10 @@ def use(config):
     json.dumps(sections.scaler, allow_nan=False)
     scaler = LossScaler("cpu", **sections.scaler or {})
     assert scaler.scale(torch.ones(())).isfinite()
-    optimizer = torch.optim.SGD(params := [nn.Parameter(torch.ones(1))], 0.1)
+    model = nn.ParameterList([torch.ones(1)])
+    optimizer = torch.optim.SGD(model, 0.1)
     if sections.optimizer:
-        optimizer = build_optimizer(sections.optimizer, params, script, config.source)
+        optimizer = build_optimizer(sections.optimizer, model.parameters(), script, config.source, [model])
     if sections.scheduler:
         schedule = build_scheduler(sections.scheduler, optimizer, script, config.source)
         for _ in range(5):
@@ -143,49 +142,61 @@ def refusal_of(dotted):
     return None
 
 
-# No key takes any of these.
-NONSENSE = [-1, 10**400, math.inf, math.nan, "1e999", "x", "nvme", "\0", "\ud800", [0.5], [0.5, 2], [[0.5, 0.5]]]
+NONSENSE = [-2, 10**400, math.inf, math.nan, "1e999", "x", "nvme", "\0", "\ud800", [0.5] * 3, [[0.5, 0.5]]]
+# The only keys that take any of those, as they do in DeepSpeed.
+TAKEN = {"gradient_clipping": [-2, 10**400, math.inf, "1e999"], "warmup_type": ["x", "nvme", "\0", "\ud800"]}
 # An ordinary value for each key that does not take 1.
 ORDINARY = {
     "communication_data_type": "fp16",
+    "bf16.bf16_master_weights_and_grads": 0,
+    "bf16.bf16_optimizer_states": 0,
     "torch_autocast.dtype": "bf16",
     "zero_optimization.offload_optimizer.device": "cpu",
     "zero_optimization.offload_param.device": "cpu",
     "optimizer.type": "SGD",
     "optimizer.params": {"lr": 0.5},
     "optimizer.params.betas": [0.5, 0.5],
+    "optimizer.params.momentum": 0.5,
+    "optimizer.params.ns_method": "gram",
+    **dict.fromkeys((f"optimizer.params.{name}" for name in ("amsgrad", "nesterov", "per_head_muon")), 0),
     "scheduler.type": "WarmupDecayLR",
     "scheduler.params": {"total_num_steps": 4},
     "scheduler.params.warmup_type": "linear",
+    "scheduler.params.cycle_min_mom": 0.5,
+    "scheduler.params.cycle_max_mom": 0.5,
 }
 
 
-@pytest.mark.parametrize("scheduler", ["WarmupDecayLR", "WarmupCosineLR"])
-def test_every_honoured_key_with_every_odd_value(scheduler):
+def check_every_odd_value(base, key):
     """Chance seldom brings one key and one value together."""
-    base = {
-        "torch_autocast.enabled": True,
-        "optimizer.type": "Adam",
-        "scheduler.type": scheduler,
-        "scheduler.params.total_num_steps": 4,
-        "scheduler.params.warmup_num_steps": 2,
-    }
-    foreign = {"momentum", "dampening", "nesterov"}  # These belong to another optimizer or scheduler than the base's.
-    if scheduler == "WarmupDecayLR":
-        foreign |= {"warmup_min_ratio", "cos_min_ratio"}
-    else:
-        foreign |= {"warmup_min_lr", "warmup_max_lr"}
-
-    for key in sorted(_deepspeed.HONOURED | PARAMS):
-        name = key.rpartition(".")[2]
-        refusal = refusal_of(base | {key: ORDINARY.get(key, 1)})
-        assert (refusal is not None) == (name in foreign), (key, refusal)
-        for value in NONSENSE:
-            refusal = refusal_of(base | {key: value})
+    name = key.rpartition(".")[2]
+    assert refusal_of(base | {key: ORDINARY.get(key, 1)}) is None
+    for value in NONSENSE:
+        refusal = refusal_of(base | {key: value})
+        if value in TAKEN.get(name, ()):
+            assert refusal is None, (key, value, refusal)
+        else:
             assert refusal and "the DeepSpeed config" in refusal and name in refusal, (key, value, refusal)
-        for value in (*LEAVES, [], {"a": 1}):
-            refusal = refusal_of(base | {key: value})
-            assert refusal is None or "the DeepSpeed config" in refusal, (key, value, refusal)
+    for value in (*LEAVES, [], {"a": 1}):
+        refusal = refusal_of(base | {key: value})
+        assert refusal is None or "the DeepSpeed config" in refusal, (key, value, refusal)
+
+
+@pytest.mark.filterwarnings("ignore:plain-zero")
+def test_every_honoured_key_with_every_odd_value():
+    base = {"torch_autocast.enabled": True, "optimizer.type": "Adam", "scheduler.type": "WarmupCosineLR"}
+    for key in sorted(_keys.HONOURED):
+        check_every_odd_value(base | {"scheduler.params.total_num_steps": 4}, key)
+
+
+@pytest.mark.filterwarnings("ignore:plain-zero")
+@pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind, by in _sections._PARAMS.items() for name in by])
+def test_every_parameter_with_every_odd_value(kind, name):
+    params = _sections._PARAMS[kind][name]
+    required = params.keys() & {"total_num_steps", "cycle_min_lr", "cycle_max_lr"}
+    for key in params:
+        base = {f"{kind}.type": name} | {f"{kind}.params.{each}": 4 for each in required}
+        check_every_odd_value(base, f"{kind}.params.{key}")
 
 
 @budget.examples(300)

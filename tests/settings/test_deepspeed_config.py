@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -17,7 +18,7 @@ from accelerate_zero._plugin import launch_settings
 from accelerate_zero._yaml import read_yaml
 from tests.support.harness import Tower
 from zero_core import ZeroConfig, ZeroError, adapter
-from zero_core._settings import _deepspeed
+from zero_core._settings import _keys
 
 TEXT = """{
   "bf16": {"enabled": true},
@@ -41,6 +42,7 @@ SPELLINGS = {
     "a comment left open": (TEXT + "/* the end").encode(),
     "upper case": TEXT.upper().replace("TRUE", '"True"').encode(),
     "quoted numbers": re.sub(r": ([\d.e]+)", r': " \1"', TEXT).encode(),
+    "Python's True, and unquoted words": TEXT.replace("true", "True").replace('"cpu"', "cpu").encode(),
     "whole floats": TEXT.replace("3", "3.0").replace("4", "4e0").encode(),
     "comments and commas": TEXT.replace("{\n", '{ // a "note", é\n # more\n /* and, }\nmore */')
     .replace("8}", "8,},")
@@ -74,6 +76,26 @@ def test_spellings_mean_the_same(spelling, tmp_path):
         ),
         ({"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}, {"param_dtype": torch.float32}),
         ({"amp": {"enabled": False}, "gradient_clipping": 0, "_comment": "mine"}, {"gradient_clipping": None}),
+        ({"gradient_clipping": True}, {"gradient_clipping": 1}),
+        ({"gradient_clipping": -1}, {"gradient_clipping": None}),
+        ({"gradient_clipping": float("inf")}, {"gradient_clipping": None}),
+        ({"gradient_accumulation_steps": numpy.int64(2)}, {"gradient_accumulation_steps": 2}),
+        ({"zero_optimization": True}, {"stage": 1}),
+        ({"zero_optimization": False}, {"stage": 1}),
+        ({"zero_optimization": {"stage": 0, "cpu_offload": True}}, {"offload_optimizer": False}),
+        ({"zero_optimization": {"stage": 0, "offload_optimizer": {"device": "nvme"}}}, {"offload_optimizer": False}),
+        ({"zero_optimization": {"stage": 2, "offload_param": {"device": "nvme"}}}, {"offload_params": False}),
+        ({"zero_optimization": {"stage": 3, "mics_shard_size": 4}}, {"device_mesh": (-1, 4)}),
+        ({"zero_optimization": {"stage": 3, "mics_shard_size": -1}}, {"device_mesh": None}),
+        ({"zero_optimization": {"stage": 2, "mics_shard_size": 4}}, {"device_mesh": None}),
+        (
+            {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}},
+            {"master_weights": False},
+        ),
+        (
+            {"pipeline": {"stages": 2}, "sequence_parallel_size": 1, "data_efficiency": {"seed": 1}},
+            {"stage": 1},
+        ),
     ],
 )
 def test_readings(given, fields):
@@ -84,8 +106,8 @@ def test_readings(given, fields):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('{"zero_optimisation": {}}', "unknown key 'zero_optimisation'. Did you mean 'zero_optimization'"),
-        ('{"stage": 2}', "Did you mean 'zero_optimization.stage'"),
+        ('{"zero_optimization": {"stag": 2}}', "unknown key .* Did you mean 'zero_optimization.stage'"),
+        ('{"fp16": {"gradient_clipping": 2}}', "Did you mean 'gradient_clipping'"),
         ('{"zero_optimization": {"stage": 4}}', "stage must be a whole number from 0 to 3, not 4"),
         ('{"zero_optimization": {"stage": true}}', "stage must be a whole number"),
         ('{"zero_optimization": 2}', "zero_optimization must be an object"),
@@ -94,7 +116,12 @@ def test_readings(given, fields):
         ('{"bf16": {"enabled": "ture"}}', "bf16.enabled must be true, false or"),
         ('{"bf16": {"enabled": true}, "fp16": {"enabled": true}}', "both true"),
         ('{"zero_optimization": {"offload_param": {"device": "nvme"}}}', "cannot offload to NVMe"),
-        ('{"zero_optimization": {"zero_quantized_weights": true}}', "zero_quantized_weights is not supported"),
+        ('{"zero_optimization": {"stage": 1, "offload_optimizer": {"device": "nvme"}}}', "cannot offload to NVMe"),
+        ('{"quantization": {"enabled": true}}', "quantization is not supported"),
+        ('{"sequence_parallel_size": 2}', "data-parallel only"),
+        ('{"bf16": {"bf16_master_weights_and_grads": true}}', "Set both"),
+        ('{"optimizer": {"type": "Lamb", "params": {"max_grad_norm": 1}}}', "Set gradient_clipping instead"),
+        ('{"optimizer": {"type": "Muon", "params": {"per_head_muon": true}}}', "per_head_muon cannot be True"),
         ('{"tensor_parallel": {"autotp_size": 2}}', "data-parallel only"),
         ('{"optimizer": {"type": "OneBitAdam"}}', "make the optimizer in the script"),
         ('{"optimizer": {"type": "Adam", "params": {"weight_dacay": 0}}}', "Did you mean 'weight_decay'"),
@@ -104,8 +131,7 @@ def test_readings(given, fields):
         ),
         ('{"optimizer": {"type": "Adam", "params": {"lr": NaN}}}', "params.lr cannot be nan"),
         ('{"bf16": {"enabled": true}, "BF16": {"enabled": false}}', "sets 'bf16' twice"),
-        ('{"bf16":\nTrue}', "not valid JSON: .* at line 2, column 1"),
-        ('{"aio": False, "gradient_clipping": 1\n}', "not valid JSON: .* at line 1, column 9.*in lower case"),
+        ('{"bf16":\n“on”}', "not valid JSON: .* at line 2, column 1.*straight double quotes"),
         ('{"gradient_clipping": 1,5\n}', "not valid JSON"),
         ('{"gradient_clipping": 1', "not valid JSON: .* at the end of the file"),
         ("// only a comment", "not valid JSON"),
@@ -131,9 +157,69 @@ def test_one_notice_lists_what_is_not_needed(caplog):
     ]
 
 
+def test_the_notice_says_what_runs_differently_and_leaves_out_what_the_caller_honours(caplog):
+    quantised = {"stage": 3, "zero_quantized_weights": True, "zero_quantized_gradients": True}
+    with caplog.at_level(logging.INFO, "plain_zero"):
+        adapter.deepspeed_files.read(
+            {"steps_per_print": 5, "zero_optimization": quantised}, honoured=["steps_per_print"]
+        )
+    assert caplog.messages == ["plain-zero: the DeepSpeed config: weights and gradients travel exact, not quantised"]
+
+
+def test_one_warning_lists_what_deepspeed_ignores_with_the_likely_meaning():
+    given = {"zero_optimisation": {"stage": 3}, "stage": 2, "max_grad_norm": 0.5, "seed": 1, "_comment": "mine"}
+    given["optimizer"] = {"type": "Muon", "eps": 1, "params": {"momentun": 0.5}}
+    with pytest.warns(UserWarning) as caught:
+        config = ZeroConfig.from_deepspeed(given)
+    assert (config.stage, config.gradient_clipping, config.sections.optimizer.params) == (1, None, {})
+    assert [str(each.message) for each in caught] == [
+        "plain-zero: the DeepSpeed config: these keys have no effect, here or in DeepSpeed: "
+        "'zero_optimisation' (Did you mean 'zero_optimization'?), 'stage' (Did you mean 'zero_optimization.stage'?), "
+        "'max_grad_norm' (Did you mean 'gradient_clipping'?), 'seed', "
+        "'optimizer.eps' (Did you mean 'optimizer.params.eps'?), "
+        "'optimizer.params.momentun' (Did you mean 'momentum'?)."
+    ]
+
+
+def test_an_unquoted_word_hides_nothing_after_it(tmp_path):
+    (path := tmp_path / "ds.json").write_text(
+        '{a: False, b: my run // c\n d: logs/1 e: 1. "f": [None, 1e-4], g: 2 h: 3}'
+    )
+    expected = {"a": False, "b": "my run", "d": "logs/1", "e": 1, "f": [None, 1e-4], "g": 2, "h": 3}
+    assert adapter.deepspeed_files.read_json(path) == expected
+
+
+def test_the_scripts_mesh_wins_over_mics_shard_size():
+    config = {"zero_optimization": {"stage": 3, "mics_shard_size": 4}}
+    assert adapter.make_config(config, device_mesh=(2, 4)).device_mesh == (2, 4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_programs_put_into_a_dict():
+    """They write out every option, with None, "auto" or a neutral value where it is off."""
+    offload = {"device": "none", "nvme_path": None, "pin_memory": True}
+    zero = {"stage": 3, "offload_param": offload, "offload_optimizer": offload, "stage3_max_live_parameters": "auto"}
+    zero |= {"zero_hpz_partition_size": 1, "zero_quantized_weights": False, "reduce_bucket_size": 5e8}
+    config = ZeroConfig.from_deepspeed(
+        {
+            "zero_optimization": zero,
+            "steps_per_print": float("inf"),
+            "bfloat16": {"enabled": True, "loss_scale_window": 100},
+            "hybrid_engine": {"enabled": True, "max_out_tokens": 512},
+            "tensor_parallel": {"autotp_size": 1},
+            "data_types": {"grad_accum_dtype": None},
+            "compile": {"deepcompile": False},
+            "dataloader_drop_last": True,
+            "optimizer": {"type": "AdamW", "params": {"lr": numpy.float32(0.5), "betas": (0.9, 0.95)}},
+        }
+    )
+    assert (config.stage, config.param_dtype, config.offload_params) == (3, torch.bfloat16, False)
+    assert config.sections.optimizer.params == {"lr": 0.5, "betas": [0.9, 0.95]}
+
+
 def test_the_docs_name_every_key():
-    page = (Path(__file__).parents[2] / "docs" / "deepspeed.md").read_text()
-    names = {key.rpartition(".")[2].removeprefix("stage3_") for key in _deepspeed._ALL}
+    page = (Path(__file__).parents[2] / "docs" / "deepspeed-config.md").read_text()
+    names = {key.rpartition(".")[2].removeprefix("stage3_") for key in _keys.ALL}
     assert not {name for name in names if not re.search(rf"[`.]{name}`", page)}
 
 
@@ -211,33 +297,6 @@ def test_check_grad_overflow_reaches_the_engine(bf16, skips):
     assert config.sections.skips_overflow is skips
 
 
-@pytest.mark.parametrize(
-    ("kind", "params", "expected"),
-    [  # worked out from the formulas in DeepSpeed 0.20's lr_schedules.py
-        ("WarmupLR", {"warmup_min_lr": 1, "warmup_max_lr": 3}, [1, 1, 2, 2.585, 3, 3, 3, 3]),
-        (
-            "WarmupDecayLR",
-            {"warmup_max_lr": 4, "warmup_type": "linear", "total_num_steps": 6},
-            [0, 0, 1, 2, 3, 4, 2, 0],
-        ),
-        (
-            "WarmupCosineLR",
-            {"warmup_min_ratio": 0.5, "cos_min_ratio": 0.1, "total_num_steps": 6},
-            [0, 1, 1.5, 1.7925, 2, 1.1, 0.2, 0.2],
-        ),
-    ],
-)
-def test_schedules(kind, params, expected):
-    section = ZeroConfig.from_deepspeed({"scheduler": {"type": kind, "params": params | {"warmup_num_steps": 4}}})
-    optimizer = torch.optim.SGD([torch.ones(1)], lr=2)
-    schedule, rates = adapter.deepspeed_files.build_scheduler(section.sections.scheduler, optimizer, {}, None), []
-    for _ in expected:
-        rates.append(optimizer.param_groups[0]["lr"])
-        optimizer.step()
-        schedule.step()
-    assert rates == pytest.approx(expected, abs=1e-3)
-
-
 def from_yaml(tmp_path, content, **flags):
     (path := tmp_path / "a.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
     settings = launch_settings(read_yaml(path), path, argparse.Namespace(**flags), tmp_path)
@@ -257,9 +316,10 @@ def test_yaml(tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3}, "gradient_clipping": "auto"}))
     text = "deepspeed_config:\n  deepspeed_config_file: ds.json\n  gradient_clipping: 0.5\n"
     assert (from_yaml(tmp_path, text).stage, from_yaml(tmp_path, text).gradient_clipping) == (3, 0.5)
+    with pytest.warns(UserWarning, match=r"a.yaml.*here or in Accelerate: 'zero_stag' \(Did you mean 'zero_stage'"):
+        assert from_yaml(tmp_path, "deepspeed_config:\n  zero_stag: 3").stage == 2
     for bad, message in [
         (text + "  zero_stage: 2", r"zero_stage is 3 in ds.json, but 2 in .*a.yaml"),
-        ("deepspeed_config:\n  zero_stag: 2", "Did you mean 'zero_stage'"),
         ("deepspeed_config:\n\tzero_stage: 2", "not valid YAML"),
         ("deepspeed_config:\n  zero_stage: 2\n  ZERO_STAGE: 3", "a.yaml.*sets 'zero_stage' twice"),
         ("- " * 100_000, "nested too deeply"),

@@ -1,4 +1,4 @@
-"""Small runs of DeepSpeed's optimizers and schedules. `fixtures/deepspeed-optimizers/record.py` has DeepSpeed make them."""
+"""Small runs of DeepSpeed's optimizers and schedules. `fixtures/deepspeed-optimizers` has DeepSpeed's results."""
 
 import argparse
 import inspect
@@ -26,7 +26,12 @@ SCHEDULES = {
     "warmup": {"type": "WarmupLR", "params": {"warmup_num_steps": 5}},
     "warmup by group": {
         "type": "WarmupLR",
-        "params": {"warmup_min_lr": [0.1, 0.2], "warmup_max_lr": [3, 1], "warmup_num_steps": 1, "warmup_type": "linear"},
+        "params": {
+            "warmup_min_lr": [0.1, 0.2],
+            "warmup_max_lr": [3, 1],
+            "warmup_num_steps": 1,
+            "warmup_type": "linear",
+        },
     },
     "decay": {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 4, "total_num_steps": 11, "warmup_min_lr": 1e-4}},
     "decay from step 3": {
@@ -45,14 +50,15 @@ SCHEDULES = {
     "cycle": {"type": "OneCycle", "params": CYCLE},
     "cycle with decay": {
         "type": "OneCycle",
-        "params": CYCLE | {"cycle_second_step_size": 3, "decay_step_size": 2, "decay_lr_rate": 0.5, "decay_mom_rate": 0.01},
+        "params": CYCLE
+        | {"cycle_second_step_size": 3, "decay_step_size": 2, "decay_lr_rate": 0.5, "decay_mom_rate": 0.01},
     },
     "cycle in stairs": {
         "type": "OneCycle",
         "params": CYCLE | {"cycle_first_stair_count": 2, "cycle_second_stair_count": 4, "cycle_momentum": False},
     },
     "torch's": {"type": "CosineAnnealingLR", "params": {"T_max": 9, "eta_min": 0.1}},
-}  # fmt: skip
+}
 CLASSES = {
     "ops.adam": ["FusedAdam", "DeepSpeedCPUAdam"],
     "ops.lamb": ["FusedLamb"],
@@ -64,7 +70,7 @@ SHAPES = {"embed": (3, 2), "tall": (5, 3), "wide": (2, 5), "bias": (7,), "expert
 
 
 class Weights(nn.Module):
-    """Its loss needs no data, so it is the same on every rank, and its gradients change with the weights and the step."""
+    """Its loss needs no data, so it is the same on every rank. Its gradients change with the weights and the step."""
 
     def __init__(self):
         super().__init__()
@@ -94,9 +100,11 @@ def outcome(model, optimizer):
     params = [param for group in optimizer.param_groups for param in group["params"]]
     states = {params[index]: state for index, state in optimizer.state_dict()["state"].items()}
     return {
-        name: {key: value.flatten().tolist() for key, value in ({"weight": param} | states[param]).items() if key != "step"}
+        name: {
+            key: value.flatten().tolist() for key, value in ({"weight": param} | states[param]).items() if key != "step"
+        }
         for name, param in model.named_parameters()
-    }  # fmt: skip
+    }
 
 
 def two_groups():
@@ -118,5 +126,5 @@ def signature(cls):
     return [[each.name] if each.default is each.empty else [each.name, each.default] for each in arguments]
 
 
-def tuning_arguments(deepspeed):
-    return vars(deepspeed.add_tuning_arguments(argparse.ArgumentParser()).parse_args([]))
+def tuning_arguments(lr_schedules):
+    return vars(lr_schedules.add_tuning_arguments(argparse.ArgumentParser()).parse_args([]))

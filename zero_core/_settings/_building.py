@@ -85,8 +85,9 @@ def _arguments(cls: type, options: Mapping[str, Any], kind: str, source: str | N
         value = options.get(key, argument.default)
         if value is inspect.Parameter.empty:
             raise ValueError(f"{source}: {cls.__name__.lower()} needs {kind}.params.{argument.name}.")
-        # A file's 1.0 is read as 1, and some of torch's classes insist on a float.
-        arguments[argument.name] = float(value) if type(argument.default) is float and type(value) is int else value
+        # A file's 1.0 is read as 1, and some of torch's classes insist on a float. They write a float's 0 as 0 too.
+        wants_float = type(argument.default) is float or (type(argument.default) is int and argument.default == 0)
+        arguments[argument.name] = float(value) if wants_float and type(value) is int else value
     return arguments
 
 

@@ -1,5 +1,6 @@
 """The keys of a DeepSpeed config, and what plain-zero does about each. docs/deepspeed-config.md lists them too."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -133,16 +134,16 @@ STRICT = (ZERO, "fp16.", "bf16.")
 # What people mean by the keys that other libraries have.
 _MEANT = {
     **dict.fromkeys(("max_grad_norm", "max_norm", "grad_clip", "clip_grad", "gradient_clip_val"), "gradient_clipping"),
-    **dict.fromkeys(("batch_size", "micro_batch_size", "per_device_train_batch_size"), "train_micro_batch_size_per_gpu"),
+    **dict.fromkeys(_keys("", "batch_size micro_batch_size"), "train_micro_batch_size_per_gpu"),
     **dict.fromkeys(("mixed_precision", "precision"), "bf16.enabled"),
-    **{name: f"optimizer.params.{name}" for name in ("lr", "betas", "eps", "weight_decay", "adam_w_mode", "torch_adam")},
+    **{name: f"optimizer.params.{name}" for name in "lr betas eps weight_decay adam_w_mode torch_adam".split()},
     "learning_rate": "optimizer.params.lr",
     "lr_scheduler": "scheduler",
     "warmup_steps": "scheduler.params.warmup_num_steps",
     "zero_stage": f"{ZERO}stage",
     "offload_optimizer_device": f"{ZERO}offload_optimizer.device",
     "offload_param_device": f"{ZERO}offload_param.device",
-}  # fmt: skip
+}
 
 
 def likely_meaning(key: str) -> str:
@@ -153,7 +154,9 @@ def likely_meaning(key: str) -> str:
     elsewhere = [known for known in sorted(ALL | SECTIONS) if known.rpartition(".")[2] == name]
     if meant := _MEANT.get(name) or next(iter(elsewhere), None):
         return f" Did you mean {meant!r}?"
-    return suggestion(key, ALL | SECTIONS)
+    beside = [known.rpartition(".")[2] for known in sorted(ALL | SECTIONS) if known.rpartition(".")[0] == section]
+    close = difflib.get_close_matches(name, beside, n=1, cutoff=0.7)
+    return f" Did you mean {key.removesuffix(name) + close[0]!r}?" if close else ""
 
 
 def is_switched_on(key: str, value: Any) -> bool:

@@ -94,8 +94,7 @@ def read_json(path: str | os.PathLike) -> Any:
         problem = error.msg.removesuffix(" at").removesuffix(" %r")  # hjson leaves some messages unfinished.
         place = f"line {error.lineno}, column {error.colno}" if error.pos < len(text) else "the end of the file"
         raise ValueError(
-            f"{path} is not valid JSON: {problem} at {place}. "
-            'Keys and text go in straight double quotes (").'
+            f'{path} is not valid JSON: {problem} at {place}. Keys and text go in straight double quotes (").'
         ) from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
