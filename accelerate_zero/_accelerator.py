@@ -135,6 +135,12 @@ class Accelerator(Stock):
         self._schedulers.append(AcceleratedScheduler(scheduler, wrappers, split_batches=True))  # one step an update
         return self._schedulers[-1]
 
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        if isinstance(scheduler, deepspeed_files.schedules.Schedule):
+            prepared.split_batches = True  # DeepSpeed's own take one step an update, and not one for each process.
+        return prepared
+
     def _shard(self, model: nn.Module, device_placement: bool | None = None) -> None:
         """Does nothing to a model that is sharded with these settings already."""
         config = adapter.for_engine(self.zero_config, self.mixed_precision if self.native_amp else None, self.device)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
-from annotated_types import Ge, Gt, Interval, Len
+from annotated_types import Ge, Gt, Interval, Le, Len
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -42,7 +42,8 @@ _PARAMS: dict[str, dict[str, dict[str, Any]]] = {
         "adamw": _ADAM,
         "adagrad": {
             **_ANY_OPTIMIZER,
-            **dict.fromkeys(("eps", "lr_decay", "initial_accumulator_value"), _Number),
+            **dict.fromkeys(("eps", "lr_decay"), _Number),
+            "initial_accumulator_value": Annotated[_Number, Le(1e38), "a number from 0 to 1e38"],
             "maximize": _Flag,
             **IMPLEMENTATION,
         },
