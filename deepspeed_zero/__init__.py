@@ -11,7 +11,7 @@ from ._install import install
 __all__ = ["install"]  # and DeepSpeed's names, which `_modules` lists
 
 # The release of DeepSpeed whose API this is. Libraries choose their code paths by it.
-__version__ = _modules.DEEPSPEED_VERSION
+__version__ = version = _modules.DEEPSPEED_VERSION
 __version_major__, __version_minor__, __version_patch__ = map(int, _modules.DEEPSPEED_VERSION.split("."))
 __git_hash__ = __git_branch__ = "plain-zero"
 

@@ -68,7 +68,4 @@ class DeepSpeedConfig:
             )
         self.train_micro_batch_size_per_gpu = micro
         self.gradient_accumulation_steps = steps
-
-    @property
-    def train_batch_size(self) -> int:
-        return self.train_micro_batch_size_per_gpu * self.gradient_accumulation_steps * self.world_size
+        self.train_batch_size = micro * steps * ranks

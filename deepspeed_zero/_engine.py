@@ -19,6 +19,7 @@ from . import _checkpoints, _comm, _data
 from ._accelerator import get_accelerator
 from ._config import DeepSpeedConfig
 from ._getters import Getters
+from ._helpers import map_tensors
 from ._logging import log_dist, logger
 from ._monitors import MonitorMaster
 from ._optimizers import optimizer_from
@@ -152,7 +153,7 @@ class DeepSpeedEngine(Getters, nn.Module):
         self._scale.before_forward()
         self._receive_gradients()
         if self.fp16_auto_cast():
-            args = _as_half(args)
+            args = map_tensors(lambda tensor: tensor.half() if tensor.is_floating_point() else tensor, args)
         with self._autocast():
             output = self.module(*args, **kwargs)
         if self.gradient_accumulation_steps() > 1:
@@ -356,11 +357,3 @@ class DeepSpeedEngine(Getters, nn.Module):
         """Lets go of the optimizer and the gradients. The model keeps its weights, and can be initialized again."""
         self.module.zero_grad()
         self.optimizer = self.basic_optimizer = self._updater = self.lr_scheduler = None
-
-
-def _as_half(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.half() if value.is_floating_point() else value
-    if type(value) in (list, tuple):
-        return type(value)(map(_as_half, value))
-    return {key: _as_half(item) for key, item in value.items()} if isinstance(value, dict) else value

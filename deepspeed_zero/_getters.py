@@ -37,9 +37,11 @@ class Getters:
         if train_batch_size < least or train_batch_size % least:
             raise ValueError(f"The batch size must be a multiple of {least}, the micro-batch times the ranks.")
         self._config.gradient_accumulation_steps = train_batch_size // least
+        self._config.train_batch_size = train_batch_size
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
         self._config.train_micro_batch_size_per_gpu = micro_batch_size
+        self._config.train_batch_size = micro_batch_size * self.gradient_accumulation_steps() * self._config.world_size
 
     # Precision
 

@@ -22,8 +22,15 @@ _APPEARS_IN = {
     "_logging": ["", "utils", "utils.logging", "runtime.utils"],
     "_comm": ["comm", "comm.comm", "dist"],
     "_groups": ["utils.groups"],
-    "_zero": ["zero", "zero.partition_parameters", "runtime.zero", "runtime.zero.partition_parameters"],
-    "_tensors": ["utils", "utils.tensor_fragment", "utils.z3_leaf_module", "runtime.utils"],
+    "_zero": [
+        *("zero", "zero.partition_parameters", "runtime.zero", "runtime.zero.partition_parameters"),
+        *("runtime.zero.stage3", "runtime.zero.utils"),
+    ],
+    "_tensors": ["utils", "utils.tensor_fragment", "utils.z3_leaf_module"],
+    "_helpers": [
+        *("", "utils", "utils.module_utils", "utils.nvtx", "runtime.utils", "checkpoint.utils", "compression.helper"),
+        *("moe.utils", "runtime.zero.stage_1_and_2", "runtime.zero.stage3"),
+    ],
     "_data": ["utils", "runtime.dataloader"],
     "_monitors": ["monitor.monitor"],
     "_activation_checkpointing": ["checkpointing", "runtime.activation_checkpointing.checkpointing"],

@@ -6,13 +6,15 @@ gradient is converted as it arrives.
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from zero_core import adapter
 from zero_core.adapter import deepspeed_files
+
+from ._helpers import map_tensors
 
 
 class _RunningBackward:
@@ -88,9 +90,7 @@ class GradientScale:
                 self._divisors[backward] = divisor
                 adapter.at_end_of_backward(lambda: self._divisors.pop(backward, None))
 
-        for tensor in _tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(begin)
+        map_tensors(lambda tensor: tensor.grad_fn and tensor.register_hook(begin), output)
 
     def factor(self) -> float:
         """For a gradient that is arriving at a parameter."""
@@ -101,11 +101,3 @@ class GradientScale:
         if self._divisors and not _running.by_engine:
             factor /= max(self._divisors.values())
         return factor
-
-
-def _tensors_in(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(output, Mapping | list | tuple):
-        for part in output.values() if isinstance(output, Mapping) else output:
-            yield from _tensors_in(part)

@@ -4,7 +4,6 @@ One rank alone may call the `get_full` functions. Every rank calls those that se
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from zero_core import ZeroError, adapter
 
 __all__ = [
-    "clip_grad_norm_", "get_z3_leaf_modules", "instrument_w_nvtx", "safe_get_full_fp32_param", "safe_get_full_grad",
+    "get_z3_leaf_modules", "safe_get_full_fp32_param", "safe_get_full_grad",
     "safe_get_full_optimizer_state", "safe_get_local_fp32_param", "safe_get_local_grad",
     "safe_get_local_optimizer_state", "safe_set_full_fp32_param", "safe_set_full_grad", "safe_set_full_optimizer_state",
     "safe_set_local_fp32_param", "safe_set_local_grad", "safe_set_local_optimizer_state",
@@ -101,14 +100,6 @@ def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
 
 def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     safe_set_full_optimizer_state(param, _joined(param, value), optim_state_key)
-
-
-def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2, mpu: Any = None) -> Tensor:
-    return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
-
-
-def instrument_w_nvtx(function: Callable) -> Callable:
-    return function
 
 
 # Leaf modules. DeepSpeed needs them where ranks run different children. Here the marks are only kept, for scripts that

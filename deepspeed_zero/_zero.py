@@ -42,7 +42,7 @@ class Init(contextlib.ContextDecorator):
         return None
 
 
-class GatheredParameters(contextlib.AbstractContextManager):
+class GatheredParameters:
     """With `modifier_rank`, every rank leaves the block with that rank's values, so every rank must enter it."""
 
     def __init__(
@@ -55,11 +55,21 @@ class GatheredParameters(contextlib.AbstractContextManager):
         given = [params] if params is None or isinstance(params, Tensor) else params
         self.params = list(dict.fromkeys(param for param in given if isinstance(param, Tensor))) if enabled else []
         self.modifier_rank = modifier_rank
+        self._blocks: list[contextlib.AbstractContextManager] = []
 
-    def __exit__(self, error_type: type | None, *error: object) -> None:
-        # After an error the other ranks may never come, and to wait for them would hide it.
-        if self.modifier_rank is not None and self.params and error_type is None:
-            adapter.broadcast_weights(self.params, self.modifier_rank)
+    @contextlib.contextmanager
+    def _block(self) -> Iterator[None]:
+        with adapter.keeping_gathered(self.params):
+            yield  # An error skips the broadcast: the other ranks may never come, and to wait would hide it.
+            if self.modifier_rank is not None and self.params:
+                adapter.broadcast_weights(self.params, self.modifier_rank)
+
+    def __enter__(self) -> None:
+        self._blocks.append(self._block())
+        self._blocks[-1].__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._blocks.pop().__exit__(*error)
 
 
 @contextlib.contextmanager

@@ -79,6 +79,11 @@ class ZeroOptimizer(Optimizer):
     def dynamic_loss_scale(self) -> bool:
         return self._scale.scaler is not None and not self._scale.scaler.fixed_scale
 
+    def refresh_fp32_params(self) -> None:
+        """Nothing is left to do: what a script writes to the weights reaches the masters by itself."""
+
+    _restore_from_bit16_weights = refresh_fp32_params
+
     def _params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
 

@@ -2,10 +2,12 @@
 
 It is internal to plain-zero, so these names may change. An adapter has no collective or shard arithmetic of its own.
 
-    settings      make_config, for_engine, agreed, accumulation; `deepspeed_files` has what a DeepSpeed config describes
+    settings      make_config, for_engine, agreed, accumulation, model_state
+                  `deepspeed_files` has what a DeepSpeed config describes
     training      engine_of, add_optimizer, empty_loss, join, meet, detach_if_room
     in backward   multiply_gradients, backward_id, at_end_of_backward
-    parameters    master_of, set_master, optimizer_state_of, set_optimizer_state, broadcast_weights, of_every_rank
+    parameters    master_of, set_master, optimizer_state_of, set_optimizer_state, broadcast_weights, of_every_rank,
+                  keeping_gathered
     saving        stored_state_dict, snapshot, wait_for_saves, random_state
     loading       is_checkpoint, open_checkpoint, read_alone, with_base, refuse_deepspeed, set_random_state
 """
@@ -27,8 +29,10 @@ from ._checkpoint.format import is_checkpoint, refuse_deepspeed
 from ._checkpoint.load import Checkpoint
 from ._checkpoint.snapshot import Snapshot
 from ._checkpoint.unsharded import read_alone, with_base
+from ._model.estimate import model_state
 from ._model.parameter_access import (
     broadcast_weights,
+    keeping_gathered,
     master_of,
     of_every_rank,
     optimizer_state_of,
@@ -61,9 +65,11 @@ __all__ = [
     "for_engine",
     "is_checkpoint",
     "join",
+    "keeping_gathered",
     "make_config",
     "master_of",
     "meet",
+    "model_state",
     "multiply_gradients",
     "of_every_rank",
     "open_checkpoint",

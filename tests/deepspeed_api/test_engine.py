@@ -17,6 +17,7 @@ import deepspeed_zero as deepspeed
 from deepspeed_zero import utils
 from tests.support.deepspeed_scripts import ADAM, batch, config, loss_of, net, start, train, weights
 from tests.support.harness import Tower, assert_same
+from tests.support.probes import rounds
 from tests.support.ranks import DEVICE
 from zero_core import ZeroError
 
@@ -185,7 +186,7 @@ def test_leaf_modules_are_only_marked():
 def test_any_other_name_imports_and_says_what_to_do_when_it_is_used():
     from deepspeed_zero.moe.layer import MoE
     from deepspeed_zero.pipe import PipelineModule
-    from deepspeed_zero.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs_all_live as estimate
+    from deepspeed_zero.profiling.flops_profiler import get_model_profile
 
     class Own(PipelineModule):
         pass
@@ -194,7 +195,7 @@ def test_any_other_name_imports_and_says_what_to_do_when_it_is_used():
     for use, message in [
         (Own, "no deepspeed.pipe.PipelineModule. Build the model as an ordinary nn.Module"),
         (MoE, "ordinary mixture of experts"),
-        (estimate, "plain-zero plan"),
+        (get_model_profile, "torch.profiler"),
         (deepspeed.init_inference, r"generate\(\) works"),
         (deepspeed.ops.aio.AsyncIOBuilder, "no deepspeed.ops.aio.AsyncIOBuilder"),
     ]:
@@ -212,3 +213,38 @@ def test_the_accelerator_has_one_spelling_for_every_device():
     accelerator.synchronize()
     assert torch.rand_like(first).equal(first)
     assert accelerator.total_memory() > accelerator.available_memory() > 0
+
+
+def test_the_estimates_are_printed(capsys):
+    from deepspeed_zero.runtime.zero.stage3 import estimate_zero3_model_states_mem_needs_all_cold
+
+    estimate_zero3_model_states_mem_needs_all_cold(2**30, 1e6, num_gpus_per_node=2, num_nodes=2)
+    printed = capsys.readouterr().out  # of 14 bytes a parameter on 4 ranks, and with offload 2 more for the weights
+    assert "3.50 a GPU and 0.00 a machine, offloading nothing" in printed
+    assert "0.00 a GPU and 8.00 a machine, offloading the optimizer and the weights" in printed
+
+
+def test_the_helpers_that_replace_layers_and_copy_tensors():
+    from deepspeed_zero.checkpoint.utils import clone_tensors_for_torch_save
+    from deepspeed_zero.compression.helper import recursive_getattr, recursive_setattr
+
+    with deepspeed.OnDevice(torch.float16):
+        layer = nn.Linear(2, 2)
+    assert (layer.weight.dtype, layer.weight.is_meta, torch.ones(1).dtype) == (torch.float16, True, torch.float32)
+    recursive_setattr(model := Tower(), "blocks.1.up", layer)
+    assert recursive_getattr(model, "blocks.1.up") is model.blocks[1].up is layer
+    part = torch.arange(100.0)[:2]
+    (copied,) = clone_tensors_for_torch_save({"parts": (part,)})["parts"]
+    assert copied.equal(part) and copied.untyped_storage().nbytes() == 8
+
+
+@pytest.mark.ranks(2)
+def test_forwards_among_gathered_parameters_need_no_other_rank():
+    engine = deepspeed.initialize(model=Tower(), config=config(3))[0]
+    x = torch.ones(2, 13, device=DEVICE)
+    expected = engine(x)
+    with torch.no_grad(), deepspeed.zero.GatheredParameters(engine.parameters()):
+        before = rounds()
+        assert_same([engine(x) for _ in range(3)], [expected] * 3, 0)
+        assert rounds() == before
+    assert all(type(block.up.weight) is not nn.Parameter for block in engine.module.blocks)

@@ -1,5 +1,6 @@
 """One parameter's master and optimizer state, for adapters whose API hands them out. It need not be sharded."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -56,6 +57,20 @@ def _state_with(param: Tensor) -> OptimizerState | None:
     if len(states) > 1:
         states = [state for state in states if any(other is param for other in state.params())]
     return states[-1] if states else None
+
+
+@contextlib.contextmanager
+def keeping_gathered(params: Sequence[Tensor]) -> Iterator[None]:
+    """Like `Engine.gathered`, for the units of these parameters. One rank alone may enter it."""
+    zparams = filter(None, (PARAMS.get(id(param)) for param in params))
+    units = dict.fromkeys(zparam.bucket.kind.unit for zparam in zparams if zparam.bucket and zparam.bucket.kind.unit)
+    with contextlib.ExitStack() as stack:
+        # A single unit stays gathered anyway once it is used. To release it at the end of the block would have a loop
+        # over the parameters gather it again for each.
+        if len(units) > 1:
+            for manager in dict.fromkeys(unit.manager for unit in units):
+                stack.enter_context(manager.keeping([unit for unit in units if unit.manager is manager]))
+        yield
 
 
 def of_every_rank(param: Tensor, tensor: Tensor) -> Tensor:
