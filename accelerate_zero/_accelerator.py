@@ -1,6 +1,7 @@
 """Accelerate has no plugin mechanism, so this is a subclass of its Accelerator."""
 
 import contextlib
+import functools
 import inspect
 import math
 import os
@@ -13,12 +14,14 @@ from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 import zero_core
 from zero_core import ZeroError, adapter
 from zero_core.adapter import deepspeed_files
 
-from . import _state
+from . import _deepspeed_plugins, _state
+from ._deepspeed_plugins import FromDeepSpeedPlugins
 from ._plugin import ZeroPlugin, launch, stand_in_for_deepspeed
 
 Stock: Any = accelerate.Accelerator
@@ -47,21 +50,29 @@ class Accelerator(Stock):
     def __init__(self, *args: Any, zero_plugin: ZeroPlugin | None = None, **kwargs: Any) -> None:
         given = inspect.signature(Stock.__init__).bind(self, *args, **kwargs).arguments
         del given["self"]
+        if zero_plugin is None and _deepspeed_plugins.deepspeed_is_ours:
+            plugins = given.pop("deepspeed_plugin", None) or given.pop("deepspeed_plugins", None)
+            if plugins := plugins or _deepspeed_plugins.implied():
+                zero_plugin = FromDeepSpeedPlugins(plugins)
         for name in _RIVALS:
             if given.get(name) is not None:
                 raise ValueError(f"plain-zero takes the place of {name}. Pass zero_plugin=ZeroPlugin(...) instead.")
         if not isinstance(zero_plugin, ZeroPlugin | None):
             raise TypeError(f"zero_plugin must be a ZeroPlugin, not {type(zero_plugin).__name__}.")
         self.zero_plugin = zero_plugin or ZeroPlugin()
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        wanted = str(given.get("mixed_precision") or "") or (None if launched == "no" else launched)
+        if isinstance(zero_plugin, FromDeepSpeedPlugins):
+            zero_plugin.set_precision(wanted)
         self.zero_config = config = self.zero_plugin._resolved()
         self._pending: list[Optimizer] = []  # of the running prepare()
         self._clipped: set[int] = set()  # by the script, since their optimizer's last step
+        self._clipped_by_plugin: set[int] = set()  # at their optimizer's step, whatever the script asks for
         self._main_only = False
 
-        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-        wanted = str(given.get("mixed_precision") or "") or (None if launched == "no" else launched)
         in_file, script = config.sections.precision, "the script or the launcher's mixed_precision"
         given["mixed_precision"] = adapter.agreed("The precision", in_file, config.source, wanted, script)
+        _deepspeed_plugins.restore_distributed_type()
         super().__init__(**given | ({"cpu": True} if launch().get("cpu") else {}))
         self._known_checkpoints = _state.numbers_taken(self)  # from before this run, or saved by this rank
         # The script's own GradScalerKwargs win over the file.
@@ -73,18 +84,44 @@ class Accelerator(Stock):
                 f"The launcher started {os.environ['WORLD_SIZE']} processes, but Accelerate's state was made without "
                 "connecting them. On a machine without GPUs, create this Accelerator before any PartialState()."
             )
+        if isinstance(zero_plugin, FromDeepSpeedPlugins):
+            self.state.deepspeed_plugins = zero_plugin.plugins
+            self._follow_deepspeed_plugin(trains=True)
+            return
         if given.get("gradient_accumulation_plugin") is None:  # a Trainer passes one, and accumulates by itself
             steps = self.gradient_accumulation_steps if self.gradient_accumulation_steps != 1 else None
             self.gradient_accumulation_steps = (
                 adapter.accumulation(config, self.num_processes, steps, None, "the script") or 1
             )
-            if config.sections.optimizer or config.sections.scheduler or launch().get("was_deepspeed"):
+            has_sections = config.sections.optimizer or config.sections.scheduler
+            if (has_sections or launch().get("was_deepspeed")) and not _deepspeed_plugins.deepspeed_is_ours:
                 self.state.__class__ = _StateWithPlugin
                 self.state.zero_stand_in = stand_in_for_deepspeed(config, self.gradient_accumulation_steps)
+        self._show_settings(launch().get("deepspeed") or {}, self.gradient_accumulation_steps)
+
+    def _show_settings(self, tree: dict[str, Any], steps: int, asked_for_deepspeed: bool = False) -> None:
+        """As `AcceleratorState().deepspeed_plugin`. A launch that never spoke of DeepSpeed gets none."""
+        config = self.zero_config
+        asked = asked_for_deepspeed or config.sections.optimizer or config.sections.scheduler
+        if _deepspeed_plugins.deepspeed_is_ours and (asked or launch().get("names_deepspeed", True)):
+            plugin = _deepspeed_plugins.view(config, tree, steps, self.mixed_precision)
+            self.state.deepspeed_plugins = _deepspeed_plugins.of_earlier_accelerator() or plugin
+
+    def _follow_deepspeed_plugin(self, trains: bool) -> None:
+        """The plugin of a model that only runs, such as a teacher, has no say in the accumulation."""
+        if isinstance(source := self.zero_plugin, FromDeepSpeedPlugins):
+            self.zero_config, self.deepspeed_config = source._resolved(), source.selected.deepspeed_config
+            if trains:
+                self.gradient_accumulation_steps = source.accumulation(self.gradient_accumulation_steps)
 
     # Preparing
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        self._follow_deepspeed_plugin(trains=any(isinstance(x, Optimizer | DummyOptim) for x in args))
+        if _deepspeed_plugins.deepspeed_is_ours and (plugin := self.deepspeed_plugin) is not None:
+            sizes = [x.batch_size for x in args if isinstance(x, DataLoader) and x.batch_size]
+            micro = min(sizes) // (self.num_processes if self.split_batches else 1) if sizes else None
+            _deepspeed_plugins.fill_in_batch_sizes(plugin, micro, self.gradient_accumulation_steps, self.num_processes)
         objects = [self._built_optimizer(x, args) if isinstance(x, DummyOptim) else x for x in args]
         self._refuse_twice_defined(args)
         self._pending = [_inner(x) for x in objects if isinstance(x, Optimizer)]
@@ -160,6 +197,7 @@ class Accelerator(Stock):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
+        self._follow_deepspeed_plugin(trains=False)
         self._shard(model, device_placement)
         for optimizer in self._optimizers:
             adapter.add_optimizer(_inner(optimizer))
@@ -167,9 +205,17 @@ class Accelerator(Stock):
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         adapter.add_optimizer(inner := _inner(optimizer))
-        if self.zero_config.gradient_clipping and inner is optimizer:
-            inner.register_step_pre_hook(self._clip_as_configured)
+        if (max_norm := self.zero_config.gradient_clipping) and inner is optimizer:
+            inner.register_step_pre_hook(functools.partial(self._clip_as_configured, max_norm))
+            if isinstance(self.zero_plugin, FromDeepSpeedPlugins):
+                self._clipped_by_plugin.update(id(param) for group in inner.param_groups for param in group["params"])
         return super().prepare_optimizer(optimizer, device_placement=False)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = super().prepare_scheduler(scheduler)
+        if isinstance(scheduler, deepspeed_files.schedules.Schedule):
+            prepared.split_batches = True  # DeepSpeed's own schedules take one step an update, not one a process.
+        return prepared
 
     def engine(self, model: nn.Module) -> zero_core.Engine:
         """The engine of a prepared model, for `memory()`, `gathered()` and the like."""
@@ -184,17 +230,20 @@ class Accelerator(Stock):
         return engine.no_sync() if engine else super().no_sync(model)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        if max_norm != float("inf") and (config := self.zero_config).gradient_clipping:
-            parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        if isinstance(self.zero_plugin, FromDeepSpeedPlugins):
+            if not self._clipped_by_plugin.isdisjoint(map(id, parameters)):
+                max_norm = float("inf")  # As under DeepSpeed, the call then only measures.
+        elif max_norm != float("inf") and (config := self.zero_config).gradient_clipping:
             self._clipped.update(map(id, parameters))
             adapter.agreed("Gradient clipping", config.gradient_clipping, config.source, max_norm, "the script")
         return super().clip_grad_norm_(parameters, max_norm, norm_type)
 
-    def _clip_as_configured(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> Any:
+    def _clip_as_configured(self, max_norm: float, optimizer: Optimizer, args: tuple, kwargs: dict) -> Any:
         def clip(loss: Any = None) -> Any:
             params = [param for group in optimizer.param_groups for param in group["params"]]
             if not self._clipped.issuperset(map(id, params)):
-                nn.utils.clip_grad_norm_(params, self.zero_config.gradient_clipping or float("inf"))
+                nn.utils.clip_grad_norm_(params, max_norm)
             self._clipped.difference_update(map(id, params))
             return loss
 

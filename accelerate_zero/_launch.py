@@ -1,5 +1,8 @@
 """`accelerate-zero launch`: Accelerate's own launcher, running the script through `_run`."""
 
+import argparse
+import importlib.machinery
+import importlib.util
 import json
 import os
 import sys
@@ -24,6 +27,11 @@ def main() -> int:
     parser = launch_command_parser()
     parser.prog, parser.usage = "accelerate-zero launch", "accelerate-zero launch [--config FILE] [flags] script.py ..."
     parser.add_argument("--config", dest="config_file", help="The same as --config_file.")
+    parser.add_argument(
+        "--replace_deepspeed",
+        action=argparse.BooleanOptionalAction,
+        help="Whether `import deepspeed` gives plain-zero's. By default it does where DeepSpeed is not installed.",
+    )
     if sys.argv[1:2] != ["launch"]:
         print(f"usage: {parser.usage}\nThe flags are those of `accelerate launch`. Add -h to list them.")
         return 0 if sys.argv[1:2] in (["-h"], ["--help"]) else 2
@@ -61,6 +69,8 @@ def _adapt(flags: Any, stock_file: Path) -> None:
             "command on each machine with its --machine_rank."
         )
     settings["was_deepspeed"] = kind == "DEEPSPEED" or bool(flags.use_deepspeed)
+    has_flags = any(getattr(flags, name) is not None for name in FLAGS)
+    settings["names_deepspeed"] = settings["was_deepspeed"] or bool(section) or has_flags
     settings["cpu"] |= flags.cpu or kind == "MULTI_CPU" or not torch.accelerator.is_available()
     processes = flags.num_processes or stock.get("num_processes")
     if not processes:
@@ -85,6 +95,26 @@ def _adapt(flags: Any, stock_file: Path) -> None:
     flags.training_script = "accelerate_zero._run"
     flags.training_script_args = command
     flags.module = True
+    if flags.replace_deepspeed or (flags.replace_deepspeed is None and not _has_deepspeed(command[0])):
+        flags.training_script = "deepspeed_zero"
+        flags.training_script_args = ["-m", "accelerate_zero._run", *command]
+        _export_defaults_of_plugins(settings)
+
+
+def _has_deepspeed(script: str) -> bool:
+    """Installed, or beside the script. A folder of config files with that name is no package, and has no origin."""
+    folders = [os.path.dirname(os.path.abspath(script))]
+    specs = importlib.util.find_spec("deepspeed"), importlib.machinery.PathFinder.find_spec("deepspeed", folders)
+    return any(spec is not None and spec.origin is not None for spec in specs)
+
+
+def _export_defaults_of_plugins(settings: dict[str, Any]) -> None:
+    """A `DeepSpeedPlugin` that the script makes takes what it is not given from the stock launcher's variables."""
+    if settings["deepspeed"]:
+        config = ZeroConfig(**deepspeed_files.read(settings["deepspeed"], settings["source"], quiet=True))
+        os.environ["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = str(config.stage)
+        os.environ["ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE"] = "cpu" if config.offload_optimizer else "none"
+        os.environ["ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE"] = "cpu" if config.offload_params else "none"
 
 
 def _normalised(tree: dict[str, Any], path: Any) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Runs an unchanged script with the sharded classes in place of Accelerate's Accelerator and transformers' Trainer."""
 
 import importlib.abc
-import importlib.machinery
 import os
 import runpy
 import sys
@@ -30,7 +29,10 @@ class _PatchOnImport(importlib.abc.MetaPathFinder):
     """The script may set environment variables before it imports transformers, or never import it."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in _PATCHES else None
+        if name not in _PATCHES:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # deepspeed_zero's has changes to make too.
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None:
             execute = spec.loader.exec_module
 

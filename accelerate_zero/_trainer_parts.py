@@ -14,10 +14,11 @@ from torch import nn
 from zero_core import ZeroError, adapter
 from zero_core.adapter import deepspeed_files
 
+from . import _deepspeed_plugins
 from ._accelerator import Accelerator, _inner
 from ._overrides import script_values, warn_of_overrides
 from ._peft import is_peft_model, names_to_gather
-from ._plugin import ZeroPlugin
+from ._plugin import ZeroPlugin, launch
 
 _FOLDER = "zero"  # in each checkpoint-N
 Base: Any = object
@@ -58,6 +59,11 @@ def _refuse_deepspeed_checkpoint(folder: Path) -> None:
         )
 
 
+def parsed(config: Any) -> Any:
+    """`TrainingArguments(deepspeed=...)` takes a dict, a path, or JSON as text."""
+    return json.loads(config) if isinstance(config, str) and config.lstrip().startswith("{") else config
+
+
 def accept_deepspeed_files(arguments: Any) -> None:
     """Has `TrainingArguments(deepspeed=...)` read the file itself, where it would demand the DeepSpeed package."""
     stock = arguments.__post_init__
@@ -69,9 +75,8 @@ def accept_deepspeed_files(arguments: Any) -> None:
         config, self.deepspeed = self.deepspeed, None
         stock(self)
         if config:  # a stock Trainer stumbles over this plugin, where it would otherwise run without ZeRO
-            is_json = isinstance(config, str) and config.lstrip().startswith("{")
             self.deepspeed = config
-            self.deepspeed_plugin = _ArgumentsPlugin(config=json.loads(config) if is_json else config)
+            self.deepspeed_plugin = _ArgumentsPlugin(config=parsed(config))
 
     post_init.reads_deepspeed = True  # type: ignore[attr-defined]
     arguments.__post_init__ = post_init
@@ -81,8 +86,16 @@ class ShardedTrainer(Base):
     _zero: ZeroPlugin | None = None
     _whole_state: dict | None = None
 
+    # The stock Trainer sets this if it finds a DeepSpeed plugin, and would then drive DeepSpeed's engine itself.
+    is_deepspeed_enabled = property(lambda self: False, lambda self, value: None)
+
     def create_accelerator_and_postprocess(self) -> None:
         def make(deepspeed_plugin: Any = None, **options: Any) -> Accelerator:
+            if self._zero is None and _deepspeed_plugins.deepspeed_is_ours:
+                deepspeed_plugin = deepspeed_plugin or _deepspeed_plugins.implied()
+                if not isinstance(deepspeed_plugin, ZeroPlugin | None):  # The script made a DeepSpeedPlugin itself.
+                    selected = _deepspeed_plugins.FromDeepSpeedPlugins(deepspeed_plugin).selected
+                    deepspeed_plugin = ZeroPlugin(config=selected.deepspeed_config)
             if self._zero is not None and deepspeed_plugin is not None:
                 raise ValueError("Both zero= and TrainingArguments(deepspeed=...) give the ZeRO settings. Keep one.")
             return Accelerator(zero_plugin=self._zero or deepspeed_plugin, **options)
@@ -98,6 +111,11 @@ class ShardedTrainer(Base):
         clip = args.max_grad_norm if args.max_grad_norm != 1 else None  # the default gives way
         clip = adapter.agreed("Gradient clipping", config.gradient_clipping, config.source, clip, script)
         args.max_grad_norm = 1.0 if clip is None else clip
+        if tree := getattr(args.deepspeed_plugin, "deepspeed_config", None) or launch().get("deepspeed"):
+            self.accelerator._show_settings(tree, args.gradient_accumulation_steps, args.deepspeed_plugin is not None)
+        if _deepspeed_plugins.deepspeed_is_ours and (plugin := self.accelerator.deepspeed_plugin) is not None:
+            sizes = args.per_device_train_batch_size, args.gradient_accumulation_steps, args.world_size
+            _deepspeed_plugins.fill_in_batch_sizes(plugin, *sizes)
 
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
         """Sharding moves it, bucket by bucket. Below stage 3 it fits, and some trainers run it before that."""

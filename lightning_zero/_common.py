@@ -65,13 +65,18 @@ class CommonMixin(Strategy):
         self._adapter_only = adapter_only
         self._snapshot: adapter.Snapshot | None = None
 
+    @property
+    def zero_config(self) -> ZeroConfig:
+        """Use this and not `config`, which is a dict in the subclass that stands in for `DeepSpeedStrategy`."""
+        return self.config
+
     def _import(self, module: str) -> Any:
         return importlib.import_module(f"{self._package}.{module}")
 
     def _shard(self, model: nn.Module, plugin: Any, *optimizers: Optimizer) -> zero_core.Engine:
-        precision, sections = _PRECISIONS.get(plugin.precision, "no"), self.config.sections
+        precision, sections = _PRECISIONS.get(plugin.precision, "no"), self.zero_config.sections
         script = f"Lightning's precision={plugin.precision!r}"
-        adapter.agreed("The precision", sections.precision, self.config.source, precision, script)
+        adapter.agreed("The precision", sections.precision, self.zero_config.source, precision, script)
         if sections.scaler is not None and getattr(plugin, "scaler", None) is not None and not self._scaler_set:
             # Lightning's default scaler gives way to DeepSpeed's defaults. One that the script has set up gives way
             # only to values in the file.
@@ -79,7 +84,7 @@ class CommonMixin(Strategy):
                 plugin.scaler = deepspeed_files.LossScaler(self.root_device.type, **sections.scaler)
             self._scaler_set = True
         config = adapter.for_engine(
-            self.config, precision, self.root_device, autocast=plugin.precision.endswith("-mixed")
+            self.zero_config, precision, self.root_device, autocast=plugin.precision.endswith("-mixed")
         )
         engine = zero_core.shard(model, *optimizers, config=config)
         model.to(self.root_device)  # for what is neither parameter nor buffer, such as the state of metrics
@@ -106,7 +111,7 @@ class CommonMixin(Strategy):
                 yield
 
     def _snapshot_for(self) -> adapter.Snapshot:
-        self._snapshot = adapter.snapshot(self.config)
+        self._snapshot = adapter.snapshot(self.zero_config)
         return self._snapshot
 
     def _save(self, tree: dict[str, Any], path: Any, storage_options: Any) -> Any:
@@ -120,4 +125,4 @@ class CommonMixin(Strategy):
         adapter.wait_for_saves()
         if not Path(path).is_dir():
             return None
-        return adapter.open_checkpoint(self.config, path, trusted=weights_only is False)
+        return adapter.open_checkpoint(self.zero_config, path, trusted=weights_only is False)

@@ -30,7 +30,7 @@ class FabricMixin(CommonMixin):
 
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        if self.config.stage == 3:
+        if self.zero_config.stage == 3:
             with self._stage_3_init(empty_init), self.precision.module_init_context():
                 yield
         else:
@@ -41,7 +41,7 @@ class FabricMixin(CommonMixin):
         return self.setup_module_and_optimizers(module, [])[0]
 
     def setup_module_and_optimizers(self, module: nn.Module, optimizers: list, scheduler: Any = None) -> tuple:
-        config, sections = self.config, self.config.sections
+        config, sections = self.zero_config, self.zero_config.sections
         accumulates = (adapter.accumulation(config, self.world_size, None, None, "the script") or 1) > 1
         if config.gradient_clipping or accumulates or sections.optimizer or sections.scheduler:
             raise ValueError(

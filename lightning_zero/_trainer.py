@@ -51,7 +51,7 @@ class TrainerMixin(CommonMixin):
         self.setup_precision_plugin()
 
     def _apply_config(self, trainer: Any) -> None:
-        config, script = self.config, "the Trainer"
+        config, script = self.zero_config, "the Trainer"
         steps = trainer.accumulate_grad_batches if trainer.accumulate_grad_batches != 1 else None
         steps = adapter.accumulation(config, self.world_size, steps, None, script) or 1
         clip = adapter.agreed(
@@ -65,7 +65,7 @@ class TrainerMixin(CommonMixin):
         trainer.accumulate_grad_batches, trainer.gradient_clip_val = steps, clip
 
     def setup_optimizers(self, trainer: Any) -> None:
-        config, sections = self.config, self.config.sections
+        config, sections = self.zero_config, self.zero_config.sections
         if sections.optimizer is None:
             super().setup_optimizers(trainer)
         elif self._import("utilities.model_helpers").is_overridden("configure_optimizers", self.lightning_module) and (
@@ -97,7 +97,9 @@ class TrainerMixin(CommonMixin):
             self.lr_scheduler_configs = [self._import("utilities.types").LRSchedulerConfig(scheduler, interval="step")]
 
     def tensor_init_context(self, empty_init: bool | None = None) -> contextlib.AbstractContextManager:
-        return self._stage_3_init(empty_init) if self.config.stage == 3 else super().tensor_init_context(empty_init)
+        return (
+            self._stage_3_init(empty_init) if self.zero_config.stage == 3 else super().tensor_init_context(empty_init)
+        )
 
     def on_exception(self, exception: BaseException) -> None:
         self._failed = True
