@@ -20,7 +20,7 @@ import zero_core
 from zero_core import ZeroError, adapter
 from zero_core.adapter import deepspeed_files
 
-from . import _deepspeed_plugins, _state
+from . import _deepspeed_plugins, _deepspeed_state, _state
 from ._deepspeed_plugins import FromDeepSpeedPlugins
 from ._plugin import ZeroPlugin, launch, stand_in_for_deepspeed
 
@@ -307,7 +307,11 @@ class Accelerator(Stock):
 
     def load_state(self, input_dir: Any = None, load_kwargs: dict | None = None, **options: Any) -> None:
         folder = _state.folder_to_load(self, input_dir)
-        if any(folder.glob("random_states_*.pkl")) and not adapter.is_checkpoint(folder):  # from stock Accelerate
-            return super().load_state(str(folder), load_kwargs, **options)
         trusted = (load_kwargs or {}).get("weights_only") is False
-        return _state.load(self, folder, trusted, options.get("strict", True))
+        if _state.is_deepspeeds(folder):
+            _deepspeed_state.load(self, folder, trusted, options)
+        elif any(folder.glob("random_states_*.pkl")) and not adapter.is_checkpoint(folder):  # from stock Accelerate
+            return super().load_state(str(folder), load_kwargs, **options)
+        else:
+            _state.load(self, folder, trusted, options.get("strict", options.get("load_module_strict", True)))
+        _state.number_after(self, folder)

@@ -94,11 +94,12 @@ def save(accelerator: Any, output_dir: Any) -> Path:
 
 def folder_to_load(accelerator: Any, input_dir: Any) -> Path:
     adapter.wait_for_saves()
-    folder = _latest(accelerator) if input_dir is None else Path(input_dir).expanduser()
-    # Under DeepSpeed, Accelerate writes its usual random_states files, but keeps the optimizer out of optimizer.bin.
-    if not (folder / "optimizer.bin").exists():
-        adapter.refuse_deepspeed(folder)
-    return folder
+    return _latest(accelerator) if input_dir is None else Path(input_dir).expanduser()
+
+
+def is_deepspeeds(folder: Path) -> bool:
+    """Under DeepSpeed, Accelerate writes its usual random_states files, but no optimizer.bin."""
+    return adapter.is_deepspeeds(folder) and not (folder / "optimizer.bin").exists()
 
 
 def _latest(accelerator: Any) -> Path:
@@ -141,6 +142,10 @@ def load(accelerator: Any, folder: Path, trusted: bool, strict: bool) -> None:
         adapter.set_random_state(checkpoint.own["random"], accelerator.device)
         for loader, state in zip(_stateful_loaders(accelerator), checkpoint.own["loaders"]):
             loader.load_state_dict(state)
+
+
+def number_after(accelerator: Any, folder: Path) -> None:
+    """The next save must not collide with the one that was loaded."""
     if found := re.fullmatch(r"checkpoint_(\d+)", folder.name):
         project = accelerator.project_configuration
         project.iteration = max(project.iteration, int(found[1]) + 1)

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from zero_core import ZeroError, adapter
+from zero_core import adapter
 from zero_core.adapter import deepspeed_files
 
 from . import _deepspeed_plugins
@@ -46,17 +46,10 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         attributes.update(before)
 
 
-def _refuse_deepspeed_checkpoint(folder: Path) -> None:
+def _is_deepspeeds(checkpoint: Any) -> bool:
     """The stock Trainer would find no optimizer.pt there, and go on with a fresh optimizer without a word."""
-    if (folder / _FOLDER).is_dir() or (folder / "optimizer.pt").is_file():
-        return
-    if files := [*folder.glob("*/*_optim_states.pt"), *folder.glob("*/*_model_states.pt")]:
-        raise ZeroError(
-            f"DeepSpeed wrote {folder}, and plain-zero cannot read the optimizer's state in {files[0].parent.name}/. "
-            "To go on from its weights with a fresh optimizer and schedule, load them with from_pretrained() and call "
-            "train() without resume_from_checkpoint. If the folder has no model file, DeepSpeed's zero_to_fp32.py "
-            "makes one."
-        )
+    folder = Path(checkpoint)
+    return adapter.is_deepspeeds(folder) and not ((folder / _FOLDER).is_dir() or (folder / "optimizer.pt").is_file())
 
 
 def parsed(config: Any) -> Any:
@@ -155,11 +148,9 @@ class ShardedTrainer(Base):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Leaves a plain model, as DDP does, unless it only fits sharded."""
-        from transformers.trainer_utils import get_last_checkpoint
-
-        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
-        if folder:
-            _refuse_deepspeed_checkpoint(Path(folder))
+        folder = resume_from_checkpoint
+        if isinstance(folder, str | os.PathLike) and adapter.is_deepspeeds(folder) and adapter.holds_checkpoint(folder):
+            resume_from_checkpoint = str(Path(folder).absolute().parent)  # The Trainer's own files are beside the tag.
         result = super().train(resume_from_checkpoint, *args, **kwargs)
         self.accelerator.detach()
         return result
@@ -196,6 +187,8 @@ class ShardedTrainer(Base):
         snapshot.save(Path(output_dir, _FOLDER), tree)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and _is_deepspeeds(checkpoint):
+            return self._resume_from_deepspeeds(Path(checkpoint))
         if checkpoint is None or not os.path.isdir(folder := Path(checkpoint, _FOLDER)):  # from a stock Trainer
             return super()._load_optimizer_and_scheduler(checkpoint)
         saved, optimizer = adapter.open_checkpoint(self.accelerator.zero_config, folder), _inner(self.optimizer)
@@ -205,14 +198,38 @@ class ShardedTrainer(Base):
         saved.load_optimizer(optimizer, saved.state["optimizers"][0], [self.model])
         self.lr_scheduler.load_state_dict(saved.state["scheduler"])
 
+    def _open_deepspeeds(self, folder: Any, weights_alone: bool = False) -> adapter.Checkpoint:
+        """With PEFT the Trainer had DeepSpeed leave out the base."""
+        saved = adapter.open_checkpoint(self.accelerator.zero_config, folder, weights_alone=weights_alone)
+        strict = not is_peft_model(getattr(self.model, "_orig_mod", self.model))
+        saved.check_model(self.model, saved.state["models"][0], "models/0", strict)
+        return saved
+
+    def _resume_from_deepspeeds(self, folder: Path) -> None:
+        saved, optimizers = self._open_deepspeeds(folder), [_inner(self.optimizer)]
+        matched = saved.match_optimizers(optimizers, saved.state["optimizers"], [self.model])
+        progress = saved.state["deepspeed"]
+        # A scheduler that DeepSpeed did not step has a file of its own.
+        schedule = progress["lr_scheduler"] or saved.read_beside(folder / "scheduler.pt", trusted=False)
+        saved.load_model(self.model, saved.state["models"][0], "models/0")
+        saved.load_optimizers(optimizers, matched, [self.model])
+        self.lr_scheduler.load_state_dict(saved.schedule_for(self.lr_scheduler, schedule))
+        if self.accelerator.scaler is not None and progress["loss_scaler"]:
+            self.accelerator.scaler.load_state_dict(progress["loss_scaler"])
+
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()  # rank 0 may still be writing it
+        if _is_deepspeeds(best := self.state.best_model_checkpoint):  # from before the run moved here
+            saved = self._open_deepspeeds(best, weights_alone=True)
+            return saved.load_model(self.model, saved.state["models"][0], "models/0")
         with self._keeping_adapter_parameters(self.model):
             super()._load_best_model()
 
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+        if _is_deepspeeds(resume_from_checkpoint):
+            return  # It may have no model file. The weights come with the optimizer, once the model is sharded.
         with self._keeping_adapter_parameters(self.model):
-            super()._load_from_checkpoint(*args, **kwargs)
+            super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 
     @staticmethod
     def _keeping_adapter_parameters(model: Any) -> contextlib.AbstractContextManager:

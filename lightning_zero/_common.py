@@ -120,9 +120,9 @@ class CommonMixin(Strategy):
             raise TypeError("Sharded checkpoints take no storage_options. Set sharded_checkpoints=False to use them.")
         return snapshot.save(path, tree, adapter.random_state(self.root_device), self._asynchronous)
 
-    def _open(self, path: Any, weights_only: bool | None) -> adapter.Checkpoint | None:
+    def _open(self, path: Any, weights_only: bool | None, weights_alone: bool) -> adapter.Checkpoint | None:
         """None for a file, which is Lightning's own to load."""
         adapter.wait_for_saves()
-        if not Path(path).is_dir():
+        if not Path(path).is_dir() and not adapter.is_deepspeeds(path):
             return None
-        return adapter.open_checkpoint(self.zero_config, path, trusted=weights_only is False)
+        return adapter.open_checkpoint(self.zero_config, path, weights_only is False, weights_alone)

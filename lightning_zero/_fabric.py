@@ -84,15 +84,15 @@ class FabricMixin(CommonMixin):
         self._save(tree, path, storage_options)
 
     def load_checkpoint(self, path: Any, state: Any = None, strict: bool = True, weights_only: Any = None) -> dict:
-        checkpoint = self._open(path, weights_only)
+        resumes = isinstance(state, dict) and any(isinstance(value, Optimizer) for value in state.values())
+        checkpoint = self._open(path, weights_only, weights_alone=not resumes)
         if checkpoint is None:
-            adapter.refuse_deepspeed(path)
             return super().load_checkpoint(path, state, strict, weights_only=weights_only)
         if isinstance(state, nn.Module | Optimizer):
             raise checkpoint.mismatch("is a sharded checkpoint. Use fabric.load(path, {name: object}), not load_raw().")
-        saved = checkpoint.state
         if state is None:
             state = {}
+        saved, paths = _keyed_like(state, checkpoint.state) if checkpoint.is_deepspeeds else (checkpoint.state, {})
         missing = [key for key in state if key not in saved]
         if missing and strict:
             raise checkpoint.mismatch(f"has no {missing[0]!r}, only {', '.join(saved)}. Pass strict=False to skip it.")
@@ -100,21 +100,41 @@ class FabricMixin(CommonMixin):
         # Check everything before loading anything, so that a mismatch leaves all the objects as they were.
         for key, value in wanted.items():
             if isinstance(value, nn.Module):
-                checkpoint.check_model(value, saved[key], key, strict)
+                checkpoint.check_model(value, saved[key], paths.get(key, key), strict)
             elif isinstance(value, Optimizer):
                 checkpoint.check_optimizer(value, saved[key], _modules_for(value, state))
         for key, value in wanted.items():
             if isinstance(value, nn.Module):
-                checkpoint.load_model(value, saved.pop(key), key)
+                checkpoint.load_model(value, saved.pop(key), paths.get(key, key))
             elif isinstance(value, Optimizer):
                 checkpoint.load_optimizer(value, saved.pop(key), _modules_for(value, state))
             elif hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
                 value.load_state_dict(saved.pop(key))
             else:
                 state[key] = saved.pop(key)
-        if checkpoint.own is not None and any(isinstance(value, Optimizer) for value in wanted.values()):
+        if checkpoint.is_deepspeeds:
+            scaler, scale = getattr(self.precision, "scaler", None), checkpoint.state["deepspeed"]["loss_scaler"]
+            if resumes and scaler is not None and scale:
+                scaler.load_state_dict(scale)
+        elif checkpoint.own is not None and any(isinstance(value, Optimizer) for value in wanted.values()):
             adapter.set_random_state(checkpoint.own, self.root_device)
         return saved
+
+
+def _keyed_like(state: dict[str, Any], tree: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """DeepSpeed saved one model and its optimizer without their keys. Returns all entries, and that model's path."""
+    saved = dict(tree["extra"])
+    if tree["deepspeed"]["lr_scheduler"] is not None:  # The script's key was the same as DeepSpeed's own.
+        saved.setdefault("lr_scheduler", tree["deepspeed"]["lr_scheduler"])
+
+    def key_for(kind: type) -> str | None:
+        return next((key for key, value in state.items() if isinstance(value, kind) and key not in saved), None)
+
+    model, optimizer = key_for(nn.Module) or "module", key_for(Optimizer)
+    saved[model] = tree["models"][0]
+    if optimizer and tree["optimizers"]:
+        saved[optimizer] = tree["optimizers"][0]
+    return saved, {model: "models/0"}
 
 
 def _leave_moving_to_sharding(fabric_class: Any) -> None:

@@ -27,8 +27,7 @@ def _reading_folders(stock: Callable) -> Callable:
     def load(path: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
         if isinstance(path, str | os.PathLike):
             adapter.wait_for_saves()
-            adapter.refuse_deepspeed(path)
-            if os.path.isdir(os.path.expanduser(path)):
+            if os.path.isdir(os.path.expanduser(path)) or adapter.is_deepspeeds(path):
                 checkpoint, base = adapter.read_alone(path, map_location, trusted=weights_only is False)
                 if base:
                     checkpoint = checkpoint | {_BASE: (path, base)}

@@ -174,10 +174,11 @@ class TrainerMixin(CommonMixin):
             self._saving.add_done_callback(lambda saving: saving.exception() or remove(filepath))
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        self._checkpoint = self._open(checkpoint_path, weights_only)
+        is_fitting = self.lightning_module.trainer.state.fn == "fit"
+        self._checkpoint = self._open(checkpoint_path, weights_only, weights_alone=not is_fitting)
         if self._checkpoint is None:
-            adapter.refuse_deepspeed(checkpoint_path)
             return super().load_checkpoint(checkpoint_path, weights_only=weights_only)
+        self._checkpoint.as_lightnings()
         if "state_dict" not in self._checkpoint.state:
             raise self._checkpoint.mismatch("was not saved by a Trainer. Load it the way it was saved.")
         return self._checkpoint.state

@@ -9,7 +9,8 @@ It is internal to plain-zero, so these names may change. An adapter has no colle
     parameters    master_of, set_master, optimizer_state_of, set_optimizer_state, broadcast_weights, of_every_rank,
                   keeping_gathered
     saving        stored_state_dict, snapshot, wait_for_saves, random_state
-    loading       is_checkpoint, open_checkpoint, read_alone, with_base, refuse_deepspeed, set_random_state
+    loading       is_checkpoint, holds_checkpoint, is_deepspeeds, open_checkpoint, set_random_state
+    unsharded     read_alone, read_weights, with_base
 """
 
 import dataclasses
@@ -25,10 +26,11 @@ from torch.optim import Optimizer
 
 from . import _settings as deepspeed_files
 from ._base.torch_autograd import at_end_of_backward, backward_id
-from ._checkpoint.format import is_checkpoint, refuse_deepspeed
+from ._checkpoint.format import is_checkpoint
 from ._checkpoint.load import Checkpoint
+from ._checkpoint.locate import holds_checkpoint, is_deepspeeds
 from ._checkpoint.snapshot import Snapshot
-from ._checkpoint.unsharded import read_alone, with_base
+from ._checkpoint.unsharded import read_alone, read_weights, with_base
 from ._model.estimate import model_state
 from ._model.parameter_access import (
     broadcast_weights,
@@ -63,7 +65,9 @@ __all__ = [
     "empty_loss",
     "engine_of",
     "for_engine",
+    "holds_checkpoint",
     "is_checkpoint",
+    "is_deepspeeds",
     "join",
     "keeping_gathered",
     "make_config",
@@ -76,7 +80,7 @@ __all__ = [
     "optimizer_state_of",
     "random_state",
     "read_alone",
-    "refuse_deepspeed",
+    "read_weights",
     "set_master",
     "set_optimizer_state",
     "set_random_state",
@@ -220,9 +224,11 @@ def snapshot(config: ZeroConfig) -> Snapshot:
     return _services(config).snapshot()
 
 
-def open_checkpoint(config: ZeroConfig, folder: str | os.PathLike, trusted: bool = False) -> Checkpoint:
+def open_checkpoint(
+    config: ZeroConfig, folder: str | os.PathLike, trusted: bool = False, weights_alone: bool = False
+) -> Checkpoint:
     """Every rank calls it. If the folder is `trusted`, its files can run code."""
-    return _services(config).open_checkpoint(folder, trusted)
+    return _services(config).open_checkpoint(folder, trusted, weights_alone)
 
 
 def wait_for_saves() -> None:

@@ -162,11 +162,11 @@ class Engine:
         """Loads what `save` wrote, in any layout, and returns its `extra`. Every rank calls it.
 
         Everything is checked before anything changes. The state of an optimizer that has not been added yet waits
-        for it; `optimizers=False` loads the weights alone.
+        for it; `optimizers=False` loads the weights alone. Of DeepSpeed's checkpoints it returns the client state.
         `weights_only` is as in `torch.load`: without it, the files can run code.
         """
         models, live = self._together_with(others)
-        checkpoint = self._services.open_checkpoint(folder, trusted=not weights_only)
+        checkpoint = self._services.open_checkpoint(folder, trusted=not weights_only, weights_alone=not optimizers)
         tree = checkpoint.state
         if not (isinstance(tree, dict) and {"models", "optimizers"} <= tree.keys()):
             raise checkpoint.mismatch("was saved through Lightning. Load it there, or use `plain-zero export`.")

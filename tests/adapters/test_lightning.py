@@ -13,7 +13,7 @@ from torch import nn
 import lightning_zero
 from lightning_zero import ZeroFabricStrategy, ZeroStrategy
 from tests.support import ranks
-from tests.support.checkpoint_cases import on_rank_0, write_like_deepspeed
+from tests.support.checkpoint_cases import on_rank_0
 from tests.support.harness import WIDTH, Tower, adamw, assert_same, live_bytes
 from tests.support.lightning_runs import (
     DDP,
@@ -498,18 +498,3 @@ def test_load_from_an_adapter_only_checkpoint_in_another_process(precision, tmp_
     assert_same(module.net.blocks.state_dict(), OnFrozenBase().net.blocks.state_dict(), 0)
     with pytest.raises(ZeroError, match=r"trained on another base: net\.blocks\.0"):
         OnFrozenBase.load_from_checkpoint(tmp_path / "last.ckpt", base_seed=1)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", ["", "checkpoint/mp_rank_00_model_states.pt"])
-def test_deepspeeds_checkpoint_is_refused_by_name(name, tmp_path):
-    on_rank_0(lambda: write_like_deepspeed(tmp_path, "checkpoint"))
-    fabric = lightning.Fabric(strategy="zero2", **cluster("lightning.fabric"))
-    fabric.launch()
-    for load in (
-        lambda: fabric.load(tmp_path / name, {"model": fabric.setup(Tower())}, strict=False),
-        lambda: fitted("zero2", ckpt_path=tmp_path / name),
-        lambda: Module.load_from_checkpoint(tmp_path / name),
-    ):
-        with pytest.raises(ZeroError, match="written by DeepSpeed"):
-            load()

@@ -15,7 +15,7 @@ from tests.support.accelerate_runs import history, new_model, reset, trainer_for
 from tests.support.harness import assert_same
 from tests.support.llamas import llama
 from tests.support.ranks import DEVICE
-from zero_core import ZeroError, adapter
+from zero_core import adapter
 
 SHORT = {"max_steps": 2, "gradient_accumulation_steps": 1, "save_steps": 1, "eval_steps": 1}
 
@@ -147,23 +147,6 @@ def test_a_subclass_writes_frozen_weights_that_peft_would_not(stage, tmp_path):
         dist.barrier()
         results.append([weights_of(folder / "checkpoint-2"), dict(torch.load(folder / "checkpoint-2" / "all.pt"))])
     assert_same(*results, 2e-5)
-
-
-@pytest.mark.ranks(2)
-def test_a_checkpoint_of_deepspeed_is_refused_before_anything_changes(tmp_path):
-    checkpoint = tmp_path / "checkpoint-2"
-    if dist.get_rank() == 0:
-        (checkpoint / "global_step2").mkdir(parents=True)
-        (checkpoint / "latest").write_text("global_step2")
-        for name in ("mp_rank_00_model_states.pt", "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"):
-            torch.save({}, checkpoint / "global_step2" / name)
-        save_file({"model.norm.weight": torch.zeros(16)}, checkpoint / "model.safetensors")
-    dist.barrier()
-    trainer = trainer_for(ZeroPlugin(2), new_model(), tmp_path)
-    for resume in (True, str(checkpoint)):
-        with pytest.raises(ZeroError, match=r"DeepSpeed wrote .*checkpoint-2.*global_step2.*from_pretrained"):
-            trainer.train(resume_from_checkpoint=resume)
-    assert trainer.optimizer is None and trainer.model.model.norm.weight.eq(1).all()
 
 
 @pytest.mark.ranks(2)

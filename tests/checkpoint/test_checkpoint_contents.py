@@ -23,7 +23,6 @@ from tests.support.checkpoint_cases import (
     snapshot,
     train,
     trained,
-    write_like_deepspeed,
 )
 from tests.support.harness import Tower, adamw, assert_same, settings_for
 from tests.support.optimizer_cases import MAKERS
@@ -152,11 +151,6 @@ def test_accelerate_prepares_the_optimizer_after_load_state(tmp_path):
     accelerator.load_state(tmp_path / "a")
     train(model, accelerator.prepare(adamw(model.parameters())), range(2, 4))
     assert_same(accelerator.get_state_dict(model), plain_training(adamw, range(4)).state_dict())
-
-    on_rank_0(lambda: write_like_deepspeed(tmp_path / "theirs", "pytorch_model"))
-    on_rank_0(lambda: torch.save({}, tmp_path / "theirs/random_states_0.pkl"))
-    with pytest.raises(ZeroError, match="written by DeepSpeed"):
-        accelerator.load_state(tmp_path / "theirs")
 
 
 TABLE = torch.arange(35.0).view(7, 5)

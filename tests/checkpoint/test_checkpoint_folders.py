@@ -10,12 +10,11 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.checkpoint_cases import FIXTURE, on_rank_0, snapshot, trained, write_like_deepspeed
+from tests.support.checkpoint_cases import FIXTURE, on_rank_0, snapshot, trained
 from tests.support.harness import assert_same
 from zero_core import ZeroError
 from zero_core._checkpoint import save, write
 from zero_core._checkpoint.folder import Destination, _own_manifest
-from zero_core._commands._cli import main as command
 
 
 def contents(folder):
@@ -157,19 +156,3 @@ def test_a_folder_that_appears_during_a_background_save_keeps_its_files(tmp_path
         assert engine.load(tmp_path / "a") == 7
     assert (tmp_path / "a/tokenizer.json").read_text() == "mine"
     assert os.listdir(tmp_path) == ["a"]
-
-
-@pytest.mark.ranks(2)
-def test_deepspeeds_folder_is_refused_by_name(tmp_path):
-    engine, _ = trained(steps=0)
-    on_rank_0(lambda: write_like_deepspeed(tmp_path, "global_step7"))
-    for name in ("", "latest", "global_step7", "global_step7/mp_rank_00_model_states.pt"):
-        with pytest.raises(ZeroError, match=r"written by DeepSpeed.*zero_to_fp32"):
-            engine.load(tmp_path / name)
-
-
-def test_the_commands_refuse_deepspeeds_folder(tmp_path, capsys):
-    write_like_deepspeed(tmp_path, "global_step7")
-    for arguments in (["inspect", str(tmp_path)], ["export", str(tmp_path), str(tmp_path / "out")]):
-        assert command(arguments) == 1
-        assert "written by DeepSpeed" in capsys.readouterr().err

@@ -114,10 +114,3 @@ def on_rank_0(action):
     if dist.get_rank() == 0:
         action()
     dist.barrier()
-
-
-def write_like_deepspeed(folder: Path, tag: str) -> None:
-    (folder / tag).mkdir(parents=True)
-    (folder / "latest").write_text(tag)
-    for name in ("mp_rank_00_model_states.pt", "bf16_zero_pp_rank_0_mp_rank_00_optim_states.pt"):
-        torch.save({"module": {}}, folder / tag / name)

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from .._base import torch_tensors
 from .._base.errors import ZeroError
-from . import format
+from . import format, trees
 from .folder import new_token
+from .locate import open_files
 from .names import plain_name, some
 from .optimizers import by_position
-from .read import Files
 
 
 class _Choice(NamedTuple):
@@ -35,9 +35,9 @@ def export(
     """`out` appears whole or not at all. Returns what the user should know about it."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise ZeroError(f"{out} exists already. Name a new file or folder, or remove that one.")
-    files = Files(folder)
+    files = open_files(folder)
     files.verify()
-    shared = files.tree(all_lazy=True, trusted=trusted)
+    shared = trees.as_lightnings(files.tree(all_lazy=True, trusted=trusted))
     partial = out.with_name(f".{out.name}.partial-{new_token()}")
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -48,6 +48,8 @@ def export(
                 remarks.append("It leaves out the frozen weights: load it with strict=False.")
         else:
             remarks = _write_folder(shared, partial, model, dtype, file_bytes)
+        if absent := [name for notes in shared["models"].values() for name in notes.get("absent", ())]:
+            remarks.append(f"DeepSpeed saved no values under these names, so they are not in it: {some(absent)}.")
         os.replace(partial, out)
         return remarks
     finally:
@@ -207,16 +209,26 @@ def _write_adapter(
     return set(chosen.values())
 
 
+def _plain_optimizer(saved: dict[str, Any], model_names: list[str]) -> dict[str, Any] | None:
+    """None for state from DeepSpeed that only a live optimizer could make sense of."""
+    if "unreadable" in saved or saved.get("flat"):
+        return None
+    groups = [group["params"] for group in saved["param_groups"]]
+    if saved["class"] is None and "by_position" not in saved:  # DeepSpeed may have shuffled each group.
+        order = {name: position for position, name in enumerate(model_names)}
+        groups = [sorted(names, key=order.__getitem__) for names in groups]
+    return by_position(saved, [name for names in groups for name in names])
+
+
 def _write_ckpt(shared: dict, out: Path, dtype: torch.dtype | None) -> None:
     """Has torch lay out the file with holes for the tensors, and fills those in one by one."""
     tree = shared["state"]
     if not isinstance(tree, dict) or "pytorch-lightning_version" not in tree:
         raise ZeroError("Only a checkpoint from Lightning's Trainer becomes a .ckpt. Name a folder to get safetensors.")
     if "optimizer_states" in tree:
-        names = [
-            [name for group in saved["param_groups"] for name in group["params"]] for saved in tree["optimizer_states"]
-        ]
-        tree["optimizer_states"] = list(map(by_position, tree["optimizer_states"], names))
+        plain = [_plain_optimizer(saved, list(tree.get("state_dict", ()))) for saved in tree.pop("optimizer_states")]
+        if None not in plain:  # Otherwise Lightning says at a resume that the file has only the weights.
+            tree["optimizer_states"] = plain
     sources: dict[str, Tensor] = {}
     holes: dict[tuple[Tensor, torch.dtype], Tensor] = {}
 

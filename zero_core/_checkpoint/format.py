@@ -22,7 +22,6 @@ VERSION = 1
 MANIFEST = "checkpoint.json"
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
 _FILE = re.compile(rf"{DATA_FOLDER.pattern}/[\w-]+\.(safetensors|pt)")
-_DEEPSPEED_FILE = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt")
 # The dtypes that a checkpoint can hold, with their names in safetensors.
 DTYPES = {
     "float64": "F64",
@@ -138,27 +137,6 @@ def is_checkpoint(folder: str | os.PathLike) -> bool:
     return (Path(folder).expanduser() / MANIFEST).is_file()
 
 
-def refuse_deepspeed(path: str | os.PathLike) -> None:
-    """Raises for a DeepSpeed checkpoint: its folder, a tag's folder in that, or one of its files.
-
-    The tag is `global_step<N>` by default, `checkpoint` under Lightning and `pytorch_model` under Accelerate.
-    """
-    path = Path(path).expanduser()
-    folder = path.parent if path.name == "latest" and path.is_file() else path
-    if os.path.isdir(folder) and not is_checkpoint(folder):
-        files = [*folder.glob("*_states.pt"), *folder.glob("*/*_states.pt")]
-    elif os.path.isfile(path):
-        files = [path]
-    else:
-        return
-    if found := sorted(file for file in files if _DEEPSPEED_FILE.fullmatch(file.name)):
-        raise ZeroError(
-            f"{path} was written by DeepSpeed (see {found[0].name}), and plain-zero cannot read its weights or its "
-            "optimizer state. Convert the weights with the zero_to_fp32.py that DeepSpeed saved with it, load them "
-            "into the model, and start a new optimizer; or finish that run under DeepSpeed."
-        )
-
-
 def describe_file(path: Path) -> dict[str, int]:
     checksum, size = 0, 0
     with path.open("rb") as file:
@@ -199,7 +177,6 @@ def encode_manifest(body: dict) -> bytes:
 
 def read_manifest(folder: Path) -> dict:
     path = folder / MANIFEST
-    refuse_deepspeed(folder)
     if not folder.is_dir():
         what = "is a file, not the folder of a plain-zero checkpoint" if folder.exists() else "does not exist"
         raise ZeroError(f"{folder} {what}.")

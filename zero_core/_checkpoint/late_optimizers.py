@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from .._base.errors import announce
 from .._optim.sharded_optimizer import CONVERTED
 from . import optimizers
+from .from_deepspeed.files import DeepSpeedFiles
 from .names import parameter_names, saved_names
 from .read import Files
 
@@ -37,7 +38,7 @@ class WaitingState:
     """The saved optimizers that no live one has taken. It is the `on_new_optimizer` of the models that were loaded."""
 
     def __init__(
-        self, files: Files, saved: list[dict], models: Sequence[nn.Module], loaded: Sequence[Optimizer]
+        self, files: Files | DeepSpeedFiles, saved: list[dict], models: Sequence[nn.Module], loaded: Sequence[Optimizer]
     ) -> None:
         self._files = files
         self.saved = saved
@@ -53,7 +54,9 @@ class WaitingState:
         comm = CONVERTED[id(optimizer)].comm  # A later shard() may have chosen another mesh.
         names, loose = parameter_names(optimizer, models)
         problems = [
-            optimizers.misfit(optimizer, saved, models) or _built_otherwise(optimizer, saved) for saved in self.saved
+            optimizers.misfit(optimizer, saved, models)
+            or _built_otherwise(optimizer, optimizers.in_own_terms(optimizer, saved, models))
+            for saved in self.saved
         ]
         reports = comm.exchange((problems, _has_stepped(optimizer)))
         problems, has_stepped = reports[0][0], any(stepped for _, stepped in reports)
@@ -67,7 +70,7 @@ class WaitingState:
             # These weights now train without the saved state, which would be out of date for any later optimizer.
             self.saved = [saved for index, saved in enumerate(self.saved) if index not in overlapping]
         else:
-            saved = self.saved.pop(problems.index(None))
+            saved = optimizers.in_own_terms(optimizer, self.saved.pop(problems.index(None)), models)
             if any(param.grad is not None for param in loose.values()):
                 _warn(f"{kind} has parameters outside the model, which were loaded only after their backward. {_FIX}")
             groups = [_merged(optimizer, own, old) for own, old in zip(optimizer.param_groups, saved["param_groups"])]
@@ -80,8 +83,9 @@ class WaitingState:
 
     def warn_of_save(self) -> None:
         if self.saved:
+            kind = self.saved[0]["class"] or "the optimizer"
             _warn(
-                f"this save leaves out the state of {self.saved[0]['class']} from {self._files.folder}, which no "
+                f"this save leaves out the state of {kind} from {self._files.folder}, which no "
                 "optimizer has taken yet. Add the optimizer before you save, or load with optimizers=False."
             )
 

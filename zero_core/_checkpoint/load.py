@@ -3,55 +3,80 @@
 import os
 from collections import OrderedDict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base import torch_modules
-from .._base.errors import ZeroError
+from .._base.errors import ZeroError, warn_once
 from .._comm.coordinator import Coordinator
-from . import dtensors, format
+from . import dtensors, format, trees
 from . import optimizers as saved_optimizers
+from .from_deepspeed.files import read_small_file
+from .from_deepspeed.optimizers import fitted_schedule
 from .late_optimizers import WaitingState
+from .locate import open_files
 from .names import parameter_names, plain_name, saved_names, sharded_models_in, some
-from .read import Files
 from .save import Saver
 
 
 class Checkpoint:
     """A verified checkpoint. To open it and `check_*` change nothing. Every rank makes the same calls."""
 
-    def __init__(self, folder: str | os.PathLike, trusted: bool, coordinator: Coordinator, saver: Saver) -> None:
-        self.folder = format.as_path(folder)
+    def __init__(
+        self, folder: str | os.PathLike, trusted: bool, weights_alone: bool, coordinator: Coordinator, saver: Saver
+    ) -> None:
+        """`weights_alone` says that no optimizer is going to be loaded."""
+        folder = format.as_path(folder)
         self._coordinator = coordinator
         self._saver = saver
         comm = coordinator.comm
         with comm.raising_on_all("Nothing was loaded"):
-            self.files = Files(self.folder)
+            self.files = open_files(folder, weights_alone)
             self.files.verify(comm.rank, comm.world)
         with comm.raising_on_all("Nothing was loaded"):
             shared = self.files.tree(trusted=trusted)
             own: dict[str, Any] = {"state": None, "buffers": {}}
-            if self.files.manifest["ranks"] == comm.world:
-                own = self.files.objects(f"rank{comm.rank}", trusted)
+            if self.files.ranks == comm.world:
+                own = self.files.own(comm.rank, trusted)
+        self.folder, self.main_file = self.files.folder, self.files.main_file
         self.state = shared["state"]  # the tree that was saved
         self.own: Any = own["state"]  # what this rank saved for itself; None at another world size
         self._notes = shared["models"]
         self._buffers: Any = own["buffers"]
+        # What DeepSpeed or its API here saved has the same tree under any framework: see `from_deepspeed/files.py`.
+        self.is_deepspeeds = trees.is_deepspeeds(self.state)
+
+    def as_one_engines(self) -> None:
+        """Makes sure that `state` has one of "models", its "optimizers" and "extra", whoever saved it."""
+        tree = self.state if isinstance(self.state, dict) else {}
+        if len(tree.get("models", ())) != 1 or tree["models"][0] is None or "optimizers" not in tree:
+            raise self.mismatch("is not of one model and its optimizer. Load it the way it was saved.")
+        tree.setdefault("extra", None)
+
+    def as_lightnings(self) -> None:
+        """From now on `state` is the dict of Lightning's Trainer, if that is who had DeepSpeed save it."""
+        shared = trees.as_lightnings({"state": self.state, "models": self._notes})
+        if shared["state"] is not self.state:
+            self.state, self._notes = shared["state"], shared["models"]
+            self._buffers, self.own = {"state_dict": self._buffers.get("models/0", {})}, None
 
     def mismatch(self, problem: str) -> ZeroError:
         return ZeroError(f"Nothing was loaded: {self.folder} {problem}")
 
     def check_model(self, model: nn.Module, state: dict[str, Any], path: str, strict: bool = True) -> None:
+        notes = self._notes.get(path, {})
         mine = {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
-        saved, base = (
-            {plain_name(name): value for name, value in state.items()},
-            self._notes.get(path, {}).get("base", {}),
-        )
+        mine |= _by_parameter(model, notes)
+        saved, base = {plain_name(name): value for name, value in state.items()}, notes.get("base", {})
+        lacking = [name for name in mine if name not in saved and name not in base]
+        if self.is_deepspeeds:
+            lacking = self._lacking_from_deepspeeds(mine, saved, lacking, notes, strict)
         shapes = {name: list(value.shape) for name, value in mine.items() if isinstance(value, Tensor)}
         problems = {
-            "it lacks": [name for name in mine if name not in saved and name not in base and strict],
+            "it lacks": lacking if strict else [],
             "the model lacks": [name for name in (*saved, *base) if name not in mine and strict],
             "the shapes differ for": [
                 f"{name} (saved {list(value.shape)}, now {shapes[name]})"
@@ -66,10 +91,26 @@ class Checkpoint:
             raise self.mismatch(f"is from another model: {'; '.join(found)}. Build the model as it was when saved.")
         current = self._saver.fingerprints({name: mine[name] for name in base if name in mine})
         if changed := [name for name in current if current[name] != base[name]]:
-            raise self.mismatch(
-                f"leaves out frozen or quantised weights, and was trained on another base: {some(changed)} differ. "
-                "Load the same base weights, at the same precision, first."
+            problem = (
+                f"leaves out frozen or quantised weights, and was trained on another base: {some(changed)} differ."
             )
+            if strict or not self.is_deepspeeds:  # DeepSpeed never compares them.
+                raise self.mismatch(f"{problem} Load the same base weights, at the same precision, first.")
+            warn_once(f"{self.folder} {problem}")
+
+    def _lacking_from_deepspeeds(
+        self, mine: dict[str, Any], saved: dict[str, Any], lacking: list[str], notes: dict[str, Any], strict: bool
+    ) -> list[str]:
+        """DeepSpeed leaves out frozen weights on request, and at stage 3 those that are in no optimizer either."""
+        loaded = {id(mine[name]) for name in saved if name in mine}
+        lacking, absent = [name for name in lacking if id(mine[name]) not in loaded], set(notes.get("absent", ()))
+        if notes.get("may_lack_frozen"):
+            absent |= {
+                name for name in lacking if isinstance(mine[name], nn.Parameter) and not mine[name].requires_grad
+            }
+        if strict and (kept := [name for name in lacking if name in absent]):
+            warn_once(f"{self.folder} leaves out {some(kept)}, so the model keeps its own values for those.")
+        return [name for name in lacking if name not in absent]
 
     def load_model(self, model: nn.Module, state: dict[str, Any], path: str) -> None:
         mine = model.state_dict(keep_vars=True)
@@ -81,6 +122,9 @@ class Checkpoint:
         )
         fitted._metadata = getattr(state, "_metadata", getattr(mine, "_metadata", None))  # type: ignore[attr-defined]
         torch_modules.load_state_dict(model, fitted)
+        for name, param in _by_parameter(model, self._notes.get(path, {})).items():
+            if name in saved:
+                saved_optimizers.load_weight(param, saved[name])
         for sharded in sharded_models_in([model]):
             sharded.on_new_optimizer = None  # Optimizer state from an earlier load does not belong to these weights.
         self._coordinator.meet("loading a checkpoint")
@@ -123,3 +167,18 @@ class Checkpoint:
     def load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any], models: Sequence[nn.Module]) -> None:
         saved_optimizers.load(optimizer, saved, models)
         self._coordinator.meet("loading a checkpoint")
+
+    def schedule_for(self, scheduler: Any, saved: Any) -> Any:
+        """`saved` as `scheduler.load_state_dict` needs it."""
+        return fitted_schedule(scheduler, saved) if self.is_deepspeeds else saved
+
+    def read_beside(self, path: Path, trusted: bool, required: bool = True) -> Any:
+        """A small file that a framework wrote beside DeepSpeed's. None if it is absent and not `required`."""
+        with self._coordinator.comm.raising_on_all("Nothing was loaded"):
+            return read_small_file(path, trusted) if required or path.exists() else None
+
+
+def _by_parameter(model: nn.Module, notes: dict[str, Any]) -> dict[str, Tensor]:
+    """The parameters that DeepSpeed has saved under their own names, where the state dict has others or none."""
+    names = set(map(plain_name, notes.get("by_parameter", ())))
+    return {plain_name(name): param for name, param in model.named_parameters() if plain_name(name) in names}

@@ -4,6 +4,7 @@ import functools
 import pickle
 import zipfile
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from .._base import torch_tensors
 from .._base.errors import ZeroError
 from .._base.torch_tensors import tree_leaves, tree_map_only
 from .._storage.layout import OnDisk, ParamLayout, length
-from . import format
+from . import format, pickles
 
 _OPEN_FILES = 3  # what was read from an open file stays mapped
 
@@ -29,6 +30,14 @@ class Files:
         self.folder, self.manifest = folder, format.read_manifest(folder)
         self._recent = functools.lru_cache(_OPEN_FILES)(lambda name: safe_open(folder / name, "pt"))
         self._held: dict[str, Any] = {}
+        self.ranks: int = self.manifest["ranks"]
+        self.main_file = folder / format.MANIFEST
+
+    def sizes(self) -> list[int]:
+        return [file["bytes"] for file in self.manifest["files"].values()]
+
+    def describe(self) -> str:
+        return f"format version {self.manifest['version']}, saved by {self.ranks} ranks"
 
     def _open(self, name: str) -> Any:
         return self._held[name] if name in self._held else self._recent(name)
@@ -70,8 +79,13 @@ class Files:
         if wrong := [key for key in found | listed if found.get(key) != listed.get(key)]:
             raise format.corrupted(self.folder, f"{name} and {format.MANIFEST} disagree about {wrong[0]}")
 
-    def objects(self, name: str, trusted: bool = False) -> Any:
+    def own(self, rank: int, trusted: bool) -> dict[str, Any]:
+        return self._objects(f"rank{rank}", trusted)
+
+    def _objects(self, name: str, trusted: bool) -> Any:
         path = self.folder / self.manifest["data"] / f"{name}.pt"
+        if self.manifest.get("any_classes"):
+            return pickles.load(path, trusted)
         try:
             return torch.load(path, "cpu", weights_only=not trusted)
         except pickle.UnpicklingError as error:
@@ -87,10 +101,11 @@ class Files:
         def tensor(key: str) -> Tensor:
             if key not in self.manifest["tensors"]:
                 raise format.corrupted(self.folder / format.MANIFEST, f"it has no entry for {key}")
-            stored = Stored.of(self, key)
-            return stored if all_lazy or self.manifest["tensors"][key]["sharded"] else stored.whole()
+            entry, read = self.manifest["tensors"][key], functools.partial(self.read, key)
+            stored = Stored.of(key, entry["shape"], entry["stride"], getattr(torch, entry["dtype"]), read)
+            return stored if all_lazy or entry["sharded"] else stored.whole()
 
-        shared = self.objects("shared", trusted)
+        shared = self._objects("shared", trusted)
         return format.map_leaves(lambda leaf, _: tensor(leaf[1]) if format.is_mark(leaf) else leaf, shared)
 
     def read(self, key: str, span: slice) -> Tensor:
@@ -117,26 +132,28 @@ def _chunk(span: slice) -> ChunkStorageMetadata:
 class Stored(OnDisk):
     """A tensor that is still on disk. Any operation reads it."""
 
-    files: Files
     key: str
+    read: Callable[[slice], Tensor]  # gives a copy of some elements, in memory order
     __torch_function__ = torch_tensors.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
-    def of(files: Files, key: str) -> "Stored":
-        entry = files.manifest["tensors"][key]
-        dtype = getattr(torch, entry["dtype"])
-        tensor: Any = torch_tensors.make_wrapper(
-            Stored, entry["shape"], entry["stride"], dtype=dtype, device=torch.device("cpu")
-        )
-        tensor.files, tensor.key = files, key
+    def of(
+        key: str, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, read: Callable[[slice], Tensor]
+    ) -> "Stored":
+        tensor: Any = torch_tensors.make_wrapper(Stored, shape, stride, dtype=dtype, device=torch.device("cpu"))
+        tensor.key, tensor.read = key, read
         return tensor
 
     def whole(self) -> Tensor:
-        return self.files.read(self.key, slice(0, self.numel())).as_strided(self.shape, self.stride())
+        return self.read(slice(0, self.numel())).as_strided(self.shape, self.stride())
+
+    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
+        """torch would return this tensor itself. Users of DeepSpeed's `lazy_mode` call it to read one."""
+        return self.whole().contiguous(*args, **kwargs)
 
     def read_local_part(self, layout: ParamLayout) -> Tensor:
         if self.stride() == layout.stride:
-            return self.files.read(self.key, layout.owned)
+            return self.read(layout.owned)
         return layout.local_part(self.whole())
 
     @classmethod
@@ -145,7 +162,7 @@ class Stored(OnDisk):
         if any(isinstance(leaf, Stored) for leaf in tree_leaves(written)):
             raise ZeroError("A tensor from a sharded checkpoint cannot be changed in place. Replace it by a clone().")
         if op is torch.ops.aten.detach.default:
-            return Stored.of(args[0].files, args[0].key)
+            return Stored.of(args[0].key, args[0].shape, args[0].stride(), args[0].dtype, args[0].read)
         args, kwargs = tree_map_only(Stored, Stored.whole, (args, kwargs or {}))
         return op(*args, **kwargs)  # type: ignore[arg-type]
 

@@ -33,16 +33,24 @@ from .write import Chunk, manifest_of, on_cpu, pickled, take_out_tensors, whole_
 _thread = ThreadPoolExecutor(1, "plain-zero-save")  # Python waits for it at exit
 
 
+class SaveOptions(NamedTuple):
+    """Those of the lead apply."""
+
+    asynchronous: bool = False
+    any_classes: bool = False  # whether `pickles` is to read the objects, where otherwise other classes are refused
+    after_commit: Callable[[], None] | None = None  # The lead calls it before the save ends on any rank.
+
+
 class _Job(NamedTuple):
     """What a caller wants saved."""
 
     folder: Path
-    asynchronous: bool
     tensors: dict[str, dict]
     sources: dict[str, LocalShard | Tensor]
     skeleton: bytes | Exception  # the pickled tree, less its tensors
     own: Any
     buffers: dict[str, dict[str, Tensor]]
+    options: SaveOptions
 
 
 class _Plan(NamedTuple):
@@ -125,7 +133,7 @@ class Saver:
         return [sum(parts) % 2**64 for parts in zip(*self._comm.shards.exchange(mine))]
 
     def save(
-        self, folder: Path, shared: Any, own: Any, buffers: dict[str, dict[str, Tensor]], asynchronous: bool
+        self, folder: Path, shared: Any, own: Any, buffers: dict[str, dict[str, Tensor]], options: SaveOptions
     ) -> Future[None]:
         """`shared` is saved as the lead has it. `own` is saved for each caller, as are `buffers` that differ."""
         self.wait()
@@ -134,7 +142,7 @@ class Saver:
             skeleton = pickled(skeleton)
         except Exception as error:
             skeleton = error
-        self._job = _Job(folder, asynchronous, tensors, sources, skeleton, own, buffers)
+        self._job = _Job(folder, tensors, sources, skeleton, own, buffers, options)
         try:
             return self._coordinator.request(Phase.SAVE, self._save, folder.name)
         finally:
@@ -185,11 +193,13 @@ class Saver:
             reports = comm.exchange(report)
             with _abandoning_on_error(comm, lead, destination, failure):
                 if job and comm.rank == lead:
-                    destination.write_manifest(manifest_of(destination, job.tensors, reports))
+                    destination.write_manifest(manifest_of(destination, job.tensors, reports, job.options.any_classes))
                     destination.commit()
             with comm.raising_on_all(f"The save to {destination.folder} could not be completed"):
-                if comm.rank == lead:
+                if job and comm.rank == lead:
                     destination.clear_old()
+                    if job.options.after_commit:
+                        job.options.after_commit()
 
         if plan.asynchronous:
             return self._in_background(finish, asked=job is not None)
@@ -241,7 +251,7 @@ def _plan(job: _Job) -> _Plan:
         path: {name: format.tensor_checksum(buffer) for name, buffer in buffers.items()}
         for path, buffers in job.buffers.items()
     }
-    return _Plan(Destination(job.folder), job.asynchronous, in_registry, names, dtypes, checksums)
+    return _Plan(Destination(job.folder), job.options.asynchronous, in_registry, names, dtypes, checksums)
 
 
 def _own_objects(job: _Job | None, plan: _Plan) -> dict[str, Any]:

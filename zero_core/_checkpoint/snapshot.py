@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,7 +17,7 @@ from .._params.param import PARAMS
 from . import format
 from .late_optimizers import WaitingState, hyperparameters
 from .names import parameter_names, plain_name, sharded_models_in
-from .save import Saver
+from .save import SaveOptions, Saver
 
 
 class Snapshot:
@@ -44,6 +44,7 @@ class Snapshot:
         buffers = {buffer for buffer in model.buffers() if not isinstance(buffer, DTensor)}
         scales = tuple(f"{name}." for name, param in model.named_parameters() if "quant_state" in vars(param))
         own = {name: value for name, value in state.items() if isinstance(value, Tensor) and value in buffers}
+        frozen = [name for name, value in state.items() if isinstance(value, nn.Parameter) and not value.requires_grad]
         for name, value in list(state.items()):
             if isinstance(value, DTensor):
                 state[name] = self._weight(name, value)
@@ -58,6 +59,7 @@ class Snapshot:
         self._notes[path] = {
             "adapter_only": adapter_only,
             "base": self._saver.fingerprints(base),
+            "frozen": [plain_name(name) for name in frozen],
             "libraries": _library_configs(model),
         }
         self._buffers[path] = {plain_name(name): buffer for name, buffer in own.items()}
@@ -77,10 +79,20 @@ class Snapshot:
             "loose": {name: self._weight(name, param) for name, param in loose.items()},
         }
 
-    def save(self, folder: str | os.PathLike, tree: Any, own: Any = None, asynchronous: bool = False) -> Future[None]:
+    def save(
+        self,
+        folder: str | os.PathLike,
+        tree: Any,
+        own: Any = None,
+        asynchronous: bool = False,
+        any_classes: bool = False,
+        after_commit: Callable[[], None] | None = None,
+    ) -> Future[None]:
         """`own` is saved for each rank that calls this, and comes back at the same world size."""
-        shared = {"state": tree, "models": self._notes}
-        saving = self._saver.save(format.as_path(folder), shared, own, self._buffers, asynchronous)
+        shared, options = {"state": tree, "models": self._notes}, SaveOptions(asynchronous, any_classes, after_commit)
+        # `own` is pickled once the ranks have met, when a sharded tensor in it could no longer be gathered.
+        own = format.map_leaves(lambda leaf, _: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, own)
+        saving = self._saver.save(format.as_path(folder), shared, own, self._buffers, options)
         for model in sharded_models_in(self._models):
             if isinstance(model.on_new_optimizer, WaitingState):
                 model.on_new_optimizer.warn_of_save()

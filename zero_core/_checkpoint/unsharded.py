@@ -1,4 +1,4 @@
-"""Loads a checkpoint from Lightning's Trainer into a model that is not sharded. It communicates with nobody."""
+"""Reads a checkpoint for a model that is not sharded. It communicates with nobody."""
 
 import copy
 import functools
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from .._base.errors import ZeroError
 from .._storage.layout import lay_out
-from . import format
+from . import format, trees
+from .export import models_in
+from .locate import open_files
 from .names import plain_name, some
-from .read import Files, Stored
+from .read import Stored
 
 
 def read_alone(folder: str | os.PathLike, map_location: Any, trusted: bool) -> tuple[dict[str, Any], dict[str, int]]:
@@ -20,9 +22,9 @@ def read_alone(folder: str | os.PathLike, map_location: Any, trusted: bool) -> t
 
     The optimizers' state stays on disk until it is used.
     """
-    files = Files(format.as_path(folder))
+    files = open_files(folder)
     files.verify()
-    shared = files.tree(all_lazy=True, trusted=trusted)
+    shared = trees.as_lightnings(files.tree(all_lazy=True, trusted=trusted))
     if not isinstance(shared["state"], dict) or "state_dict" not in shared["state"]:
         raise ZeroError(f"{folder} was not saved by Lightning's Trainer. Load it the way it was saved.")
 
@@ -35,6 +37,18 @@ def read_alone(folder: str | os.PathLike, map_location: Any, trusted: bool) -> t
 
     notes = shared["models"].get("state_dict", {})
     return format.map_leaves(load, shared["state"]), notes["base"] if notes.get("adapter_only") else {}
+
+
+def read_weights(folder: str | os.PathLike, trusted: bool) -> tuple[dict[str, Tensor], set[str]]:
+    """The tensors of the checkpoint's one model, of which the parameters are still on disk, and which are frozen."""
+    files = open_files(folder)
+    files.verify()
+    shared = files.tree(trusted=trusted)
+    if len(models := models_in(shared)) != 1:
+        raise ZeroError(f"{files.folder} holds {len(models)} models. Choose one with `plain-zero export --model`.")
+    ((path, state),) = models.items()
+    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    return tensors, set(map(plain_name, shared["models"][path].get("frozen", ())))
 
 
 def _moved(tensor: Tensor, map_location: Any) -> Tensor:

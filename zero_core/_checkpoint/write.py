@@ -97,7 +97,9 @@ def write_files(root: Path, data: str, rank: int, objects: dict[str, bytes], chu
     return {name: format.describe_file(root / name) for name in names}, placed
 
 
-def manifest_of(destination: Destination, tensors: dict[str, dict], reports: list[tuple[dict, list]]) -> bytes:
+def manifest_of(
+    destination: Destination, tensors: dict[str, dict], reports: list[tuple[dict, list]], any_classes: bool
+) -> bytes:
     files = {name: described for report in reports for name, described in report[0].items()}
     for name, described in files.items():
         format.check_file(destination.root, name, described, contents=False)
@@ -110,4 +112,6 @@ def manifest_of(destination: Destination, tensors: dict[str, dict], reports: lis
     body = {"ranks": len(reports), "data": destination.data, "files": files, "tensors": tensors}
     if replaces := destination.unsigned_data():
         body["replaces"] = replaces
+    if any_classes:
+        body["any_classes"] = True
     return format.encode_manifest(body)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .._base.errors import ZeroError
 from .._checkpoint.export import export, models_in, optimizers_in
-from .._checkpoint.format import is_checkpoint
-from .._checkpoint.read import Files
+from .._checkpoint.locate import open_files
+from .._checkpoint.trees import as_lightnings
 from . import _doctor, _plan
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -22,9 +22,6 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torc
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    # The Trainer of transformers keeps the sharded checkpoint in a subfolder of its checkpoint-N.
-    if "checkpoint" in options and is_checkpoint(options.checkpoint / "zero"):
-        options.checkpoint /= "zero"
     try:
         options.run(options)
     except (ZeroError, OSError, SafetensorError) as error:
@@ -37,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("plain-zero", description="The tools of plain-zero. None needs a GPU.")
     commands = parser.add_subparsers(required=True)
     opens = argparse.ArgumentParser(add_help=False)
-    opens.add_argument("checkpoint", type=Path, help="a checkpoint's folder")
+    opens.add_argument("checkpoint", type=Path, help="a checkpoint's folder, from plain-zero or DeepSpeed")
     opens.add_argument("--trust", action="store_true", help="unpickle objects of any class, which can run code")
 
     command = commands.add_parser("inspect", parents=[opens], help="describe a checkpoint and verify its files")
@@ -105,13 +102,12 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def _inspect(options: argparse.Namespace) -> None:
-    files = Files(options.checkpoint)
+    files = open_files(options.checkpoint)
     files.verify(contents=not options.quick)
-    manifest = files.manifest
-    shared = files.tree(all_lazy=True, trusted=options.trust)
-    size = sum(file["bytes"] for file in manifest["files"].values())
-    print(f"format version {manifest['version']}, saved by {manifest['ranks']} ranks")
-    print(f"{len(manifest['files'])} files, {size / 2**20:,.1f} MiB, {'sizes' if options.quick else 'checksums'} right")
+    shared = as_lightnings(files.tree(all_lazy=True, trusted=options.trust))
+    sizes = files.sizes()
+    print(files.describe())
+    print(f"{len(sizes)} files, {sum(sizes) / 2**20:,.1f} MiB, {'sizes' if options.quick else 'checksums'} right")
     for path, state in models_in(shared).items():
         _print_model(path, state, shared["models"][path])
     for path, saved in optimizers_in(shared["state"]):
@@ -137,7 +133,11 @@ def _print_model(path: str, state: dict, notes: dict) -> None:
 
 
 def _print_optimizer(path: str, saved: dict) -> None:
+    kind = saved["class"] or "of a class that DeepSpeed does not record"
+    if "unreadable" in saved:
+        print(f"optimizer {path}: cannot be loaded, because the checkpoint {saved['unreadable']}")
+        return
     steps = [float(state["step"]) for state in saved["state"].values() if isinstance(state, dict) and "step" in state]
     total = sum(len(group["params"]) for group in saved["param_groups"])
     progress = f", at step {max(steps):g}" if steps else ""
-    print(f"optimizer {path}: {saved['class']}, state for {len(saved['state'])} of {total} tensors{progress}")
+    print(f"optimizer {path}: {kind}, state for {len(saved['state'])} of {total} tensors{progress}")

@@ -138,11 +138,11 @@ class Services:
         self.unshard.end_pass()
         return Snapshot(self.saver)
 
-    def open_checkpoint(self, folder: str | os.PathLike, trusted: bool) -> Checkpoint:
+    def open_checkpoint(self, folder: str | os.PathLike, trusted: bool, weights_alone: bool = False) -> Checkpoint:
         """All ranks call it."""
         self.meet("loading a checkpoint")
         self.saver.wait()  # This comes only now, since the meeting may have served another rank's save.
-        return Checkpoint(folder, trusted, self.coordinator, self.saver)
+        return Checkpoint(folder, trusted, weights_alone, self.coordinator, self.saver)
 
 
 _services: dict[tuple[dist.ProcessGroup | None, int], Services] = {}

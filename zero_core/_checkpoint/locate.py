@@ -1,0 +1,54 @@
+"""Finds the checkpoint that a path stands for, whether we wrote it or DeepSpeed did."""
+
+import os
+from pathlib import Path
+
+from .._base.errors import ZeroError
+from . import format
+from .from_deepspeed.files import DeepSpeedFiles
+from .from_deepspeed.folder import has_deepspeeds_files, is_deepspeeds_file
+from .read import Files
+
+LATEST = "latest"  # a file that holds the name of a subfolder, which DeepSpeed calls a *tag*
+
+
+def holds_checkpoint(folder: str | os.PathLike) -> bool:
+    """Whether the files of a checkpoint, ours or DeepSpeed's, are right in that folder. They may be damaged."""
+    return format.is_checkpoint(folder) or has_deepspeeds_files(Path(folder).expanduser())
+
+
+def is_deepspeeds(path: str | os.PathLike) -> bool:
+    """Whether it is one of DeepSpeed's files or folders of them, and no later save of ours has taken its place."""
+    path = Path(path).expanduser()
+    if path.is_file():
+        return path.name == LATEST or is_deepspeeds_file(path)
+    return not format.is_checkpoint(path) and any(map(has_deepspeeds_files, [path, *path.glob("*/")]))
+
+
+def locate(path: Path) -> Path:
+    """The folder with the checkpoint's own files. Where there is none, opening the result says what is wrong."""
+    if path.is_file() and (path.name == LATEST or is_deepspeeds_file(path)):
+        path = path.parent
+    if holds_checkpoint(path) or not path.is_dir():
+        return path
+    if format.is_checkpoint(path / "zero"):  # as in each checkpoint-N from the Trainer of transformers
+        return path / "zero"
+    if (path / LATEST).is_file():
+        tag = (path / LATEST).read_text(errors="replace").strip()
+        if not tag or not tag.isprintable() or not os.path.isdir(path / tag):
+            raise ZeroError(f"{path / LATEST} names {tag!r:.80}, which is no folder there. Name a tag's own folder.")
+        if not holds_checkpoint(path / tag):
+            raise ZeroError(f"{path / tag} has no {format.MANIFEST} or *_model_states.pt. Use an earlier checkpoint.")
+        return path / tag
+    tags = sorted(folder for folder in path.glob("*/") if has_deepspeeds_files(folder))
+    if len(tags) > 1:
+        listed = ", ".join(tag.name for tag in tags)
+        raise ZeroError(f"{path} has no file `{LATEST}` to choose among {listed}. Name one of those folders.")
+    return tags[0] if tags else path
+
+
+def open_files(path: str | os.PathLike, weights_alone: bool = False) -> Files | DeepSpeedFiles:
+    folder = locate(format.as_path(path))
+    if has_deepspeeds_files(folder) and not format.is_checkpoint(folder):
+        return DeepSpeedFiles(folder, weights_alone)
+    return Files(folder)
