@@ -67,7 +67,6 @@ class Accelerator(Stock):
         self.zero_config = config = self.zero_plugin._resolved()
         self._pending: list[Optimizer] = []  # of the running prepare()
         self._clipped: set[int] = set()  # by the script, since their optimizer's last step
-        self._clipped_by_plugin: set[int] = set()  # at their optimizer's step, whatever the script asks for
         self._main_only = False
 
         in_file, script = config.sections.precision, "the script or the launcher's mixed_precision"
@@ -207,15 +206,9 @@ class Accelerator(Stock):
         adapter.add_optimizer(inner := _inner(optimizer))
         if (max_norm := self.zero_config.gradient_clipping) and inner is optimizer:
             inner.register_step_pre_hook(functools.partial(self._clip_as_configured, max_norm))
-            if isinstance(self.zero_plugin, FromDeepSpeedPlugins):
-                self._clipped_by_plugin.update(id(param) for group in inner.param_groups for param in group["params"])
+        if isinstance(self.zero_plugin, FromDeepSpeedPlugins) and inner is optimizer:
+            self.zero_plugin.adopt(inner)
         return super().prepare_optimizer(optimizer, device_placement=False)
-
-    def prepare_scheduler(self, scheduler: Any) -> Any:
-        prepared = super().prepare_scheduler(scheduler)
-        if isinstance(scheduler, deepspeed_files.schedules.Schedule):
-            prepared.split_batches = True  # DeepSpeed's own schedules take one step an update, not one a process.
-        return prepared
 
     def engine(self, model: nn.Module) -> zero_core.Engine:
         """The engine of a prepared model, for `memory()`, `gathered()` and the like."""
@@ -225,6 +218,11 @@ class Accelerator(Stock):
 
     # Training
 
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        super().backward(loss, **kwargs)
+        if isinstance(self.zero_plugin, FromDeepSpeedPlugins) and self.sync_gradients:
+            self.zero_plugin.expect_a_step()
+
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager:
         engine = adapter.engine_of(model)
         return engine.no_sync() if engine else super().no_sync(model)
@@ -232,7 +230,7 @@ class Accelerator(Stock):
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
         if isinstance(self.zero_plugin, FromDeepSpeedPlugins):
-            if not self._clipped_by_plugin.isdisjoint(map(id, parameters)):
+            if not self.zero_plugin.clipped.isdisjoint(map(id, parameters)):
                 max_norm = float("inf")  # As under DeepSpeed, the call then only measures.
         elif max_norm != float("inf") and (config := self.zero_config).gradient_clipping:
             self._clipped.update(map(id, parameters))

@@ -11,6 +11,7 @@ from typing import Any
 
 from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DeepSpeedPlugin, DistributedType
+from torch.optim import Optimizer
 
 from zero_core import ZeroConfig, adapter
 
@@ -18,6 +19,7 @@ from ._plugin import ZeroPlugin, stand_in_for_deepspeed
 
 deepspeed_is_ours = False  # `deepspeed_zero.install()` sets it.
 
+_PATIENCE = 32  # A loop may accumulate by itself, and fp16's first steps overflow.
 _SECTIONS = {
     "zero_optimization",
     "offload_optimizer",
@@ -49,6 +51,8 @@ class FromDeepSpeedPlugins(ZeroPlugin):
         if not any(plugin.selected for plugin in self._all):
             self._all[0]._set_selected(True)
         self._tree: dict[str, Any] | None = None
+        self.clipped: set[int] = set()  # the parameters that a plugin clips, whatever the script asks for
+        self._backwards, self._has_stepped = 0, False
 
     @property
     def selected(self) -> Any:
@@ -68,6 +72,27 @@ class FromDeepSpeedPlugins(ZeroPlugin):
                 stacklevel=2,
             )
         return steps
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        """DeepSpeed zeroes the gradients at each update, so a script that was written for it may not."""
+
+        def after_step(*_: Any) -> None:
+            self._has_stepped = True
+            optimizer.zero_grad()
+
+        optimizer.register_step_post_hook(after_step)
+        if self.config.gradient_clipping:
+            self.clipped.update(id(param) for group in optimizer.param_groups for param in group["params"])
+
+    def expect_a_step(self) -> None:
+        """Under DeepSpeed `accelerator.backward` updates too, so a script may also leave out `optimizer.step()`."""
+        self._backwards += 1
+        if self._backwards == _PATIENCE and not self._has_stepped:
+            warnings.warn(
+                f"plain-zero: no weight has been updated in {_PATIENCE} calls of accelerator.backward(). Unlike "
+                "under DeepSpeed, it does not update them: call optimizer.step() after it.",
+                stacklevel=3,
+            )
 
     def _resolved(self) -> ZeroConfig:
         """A plugin takes its defaults from the launcher by itself. The batch sizes never change a DataLoader."""
@@ -111,6 +136,8 @@ def readable(tree: Mapping[str, Any]) -> dict[str, Any]:
 def view(config: ZeroConfig, tree: Mapping[str, Any], steps: int, precision: str) -> Any:
     """`tree` is the DeepSpeed config that `config` was read from, if any."""
     stand_in, tree = stand_in_for_deepspeed(config, steps), readable(tree)
+    for name in {"optimizer", "scheduler"} - stand_in.deepspeed_config.keys():
+        tree.pop(name, None)  # Scripts take the key for a sign to use DummyOptim, even if its section is empty.
     tree = stand_in.deepspeed_config | tree
     tree["zero_optimization"]["stage"] = config.stage
     tree |= {"gradient_accumulation_steps": steps, "gradient_clipping": config.gradient_clipping or 0.0}

@@ -1,5 +1,6 @@
 """After `install()`, the frameworks' DeepSpeed options give DDP's result. Here it runs after their import."""
 
+import copy
 import importlib.metadata
 import importlib.util
 import os
@@ -69,6 +70,26 @@ def check_one_plugin():
         assert stage_of(objects[0]) == 3 and os.environ["ACCELERATE_USE_DEEPSPEED"] == "true"
 
 
+def check_loops_that_rely_on_deepspeed():
+    def train(accelerator, zeroes):
+        model, optimizer, loader, _ = prepared(accelerator)
+        for x in loader:
+            accelerator.backward(model(x).square().mean())
+            optimizer.step()
+            if zeroes:
+                optimizer.zero_grad()
+        return accelerator.get_state_dict(model)
+
+    expected = train(accelerator_for(None), zeroes=True)
+    assert_same(train(accelerator_for(None, deepspeed_plugin=DeepSpeedPlugin()), zeroes=False), expected)
+
+    model, _, loader, _ = prepared(accelerator := accelerator_for(None, deepspeed_plugin=DeepSpeedPlugin()))
+    x = next(iter(loader))
+    with pytest.warns(UserWarning, match=r"call optimizer.step\(\)"):
+        for _ in range(32):
+            accelerator.backward(model(x).sum())
+
+
 def check_several_plugins():
     from accelerate.utils import DummyOptim
     from deepspeed.runtime.lr_schedules import WarmupLR
@@ -115,6 +136,7 @@ def test_accelerates_plugins():
     deepspeed_zero.install()
     assert importlib.metadata.version("deepspeed") == deepspeed_zero.__version__
     check_one_plugin()
+    check_loops_that_rely_on_deepspeed()
     check_several_plugins()
 
 
@@ -156,6 +178,10 @@ def test_the_trainer(tmp_path):
     trainer.deepspeed.save_16bit_model(tmp_path)
     dist.barrier()
     assert_same(torch.load(tmp_path / "pytorch_model.bin"), stock.model.state_dict())
+
+    # TRL's prepare_deepspeed does this for a reference model.
+    reference = deepspeed_zero.initialize(model=new_model(), config=copy.deepcopy(plugin.deepspeed_config))[0]
+    assert stage_of(trainer.accelerator.unwrap_model(reference)) == 3
 
     with mock.patch.dict(os.environ, ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_ZERO_STAGE="1"):
         launched = trainer_for(None, new_model(), tmp_path / "launched", Own)
