@@ -216,18 +216,30 @@ def check_lightnings_trainer(package, folder):
         return trainer, module.stage, outcome(trainer, module)
 
     *_, expected = fit(DDP)
-    changed = Own()
+    saver, changed = lightning.callbacks.ModelCheckpoint(folder, "end"), Own()
     changed.config["zero_optimization"]["stage"] = 3
     clips = strategy_class(config={"zero_optimization": {"stage": 2}, "gradient_clipping": 0.05})
     for strategy, stage, options in [
         ("deepspeed_stage_2_offload", 2, {}),
         (clips, 2, {"clip": 9, "plugin": lightning.plugins.DeepSpeedPrecision("32-true")}),
-        (changed, 3, {"callbacks": lambda: [lightning.callbacks.ModelCheckpoint(folder, "end")]}),
+        (changed, 3, {"callbacks": lambda: [saver], "enable_checkpointing": True}),
     ]:
         trainer, found, result = fit(strategy, **options)
         assert found == stage and isinstance(trainer.strategy, strategy_class)
         assert trainer.strategy.zero_stage_3 == (stage == 3)
         assert_same(result, expected)
+
+    # In 16 bits, with an optimizer that the config defines over the script's.
+    section = {"type": "AdamW", "params": {"lr": 0.02, "eps": 0.01, "weight_decay": 0.1}}
+    config = {"zero_optimization": {"stage": 3}, "optimizer": section}
+
+    class Plain(Module):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), **section["params"])
+
+    runs = [("zero3", Plain), (strategy_class(config=config), Module)]
+    ours, theirs = (outcome(*fitted(*run, package=package, precision="bf16-mixed")) for run in runs)
+    assert_same(theirs, ours)
 
     convert = importlib.import_module(f"{package}.utilities.deepspeed").convert_zero_checkpoint_to_fp32_state_dict
     convert(folder / "end.ckpt", folder / "one.ckpt")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.adapters.test_launchers import DEEPSPEED_YAML, check_stock_script
+from tests.deepspeed_api.test_trl import HAS_DEEPSPEED
 from tests.support.harness import assert_same
 from tests.support.processes import finish, launch, start, starts_ranks
 from tests.support.ranks import free_port
@@ -29,7 +30,8 @@ def test_lightning_starts_its_own_ranks(tmp_path):
 
 
 def test_accelerates_stock_launcher_with_a_deepspeed_yaml(tmp_path):
-    (tmp_path / "a.yaml").write_text(DEEPSPEED_YAML.format(stage=3) + "  gradient_accumulation_steps: 2\n")
+    text = DEEPSPEED_YAML.format(stage=3).replace(": no\n", ': "no"\n')  # The stock reader needs the quotes.
+    (tmp_path / "a.yaml").write_text(text + "  gradient_accumulation_steps: 2\n")
     flags = "--config_file", tmp_path / "a.yaml", "--main_process_port", free_port()
     script = "tests/scripts/stock_accelerate.py", tmp_path
     output = finish(start(*ONE_RANK, "-m", "accelerate.commands.launch", *flags, *script))
@@ -38,7 +40,8 @@ def test_accelerates_stock_launcher_with_a_deepspeed_yaml(tmp_path):
 
 def test_a_scripts_own_plugin_under_accelerate_zero(tmp_path):
     (tmp_path / "train.py").write_text(OWN_PLUGIN)
-    flags = "--zero_stage", 3, "--num_processes", 1, "--replace_deepspeed"
+    (tmp_path / "deepspeed").mkdir()  # Many projects keep their config files in such a folder.
+    flags = ["--zero_stage", 3, "--num_processes", 1] + ["--replace_deepspeed"] * HAS_DEEPSPEED
     assert "found: deepspeed_zero 3 5" in launch("accelerate-zero", *flags, tmp_path / "train.py")
 
 
