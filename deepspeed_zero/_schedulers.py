@@ -1,6 +1,7 @@
 """`deepspeed.runtime.lr_schedules`. The classes are in the core, where any config can reach them."""
 
 import argparse
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -28,7 +29,8 @@ WARMUP_MIN_LR, WARMUP_MAX_LR = "warmup_min_lr", "warmup_max_lr"
 WARMUP_MIN_RATIO, COS_MIN_RATIO = "warmup_min_ratio", "cos_min_ratio"
 WARMUP_NUM_STEPS, TOTAL_NUM_STEPS = "warmup_num_steps", "total_num_steps"
 
-_FLAGS = {  # for each schedule, its flags and their defaults, which are not those of its constructor
+# For each schedule, its flags and their defaults, which are not those of its constructor.
+_FLAGS: dict[str, dict[str, Any]] = {
     "LRRangeTest": {
         "lr_range_test_min_lr": 0.001,
         "lr_range_test_step_rate": 1.0,

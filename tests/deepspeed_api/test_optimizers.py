@@ -14,12 +14,13 @@ from deepspeed_zero.ops.lamb import FusedLamb
 from deepspeed_zero.ops.lion import FusedLion
 from deepspeed_zero.runtime import lr_schedules
 
+import deepspeed_zero
 import zero_core
 from deepspeed_zero._optimizers import optimizer_from
 from deepspeed_zero._schedulers import scheduler_from
 from tests.support import deepspeed_optimizers as cases
 from tests.support.ranks import DEVICE
-from zero_core import ZeroConfig
+from zero_core import ZeroConfig, adapter
 from zero_core._optim.sharded_optimizer import CONVERTED
 from zero_core.adapter import deepspeed_files
 
@@ -160,6 +161,18 @@ def test_sharded_and_resumed(name, stage, offload):
     in_16_bits = name == "muon" and DEVICE == "cuda" and not offload  # The record is of an iteration in fp32.
     assert_close(cases.outcome(model, optimizer), expected, 3e-2 if in_16_bits else 2e-5)
     engine.detach()
+
+
+@pytest.mark.ranks(2)
+def test_initialize_with_mics_shard_size():
+    config = {"zero_optimization": {"stage": 3, "mics_shard_size": 1}, "gradient_clipping": 0}
+    model, config["optimizer"] = cases.Weights(), cases.OPTIMIZERS["lion"]
+    engine = deepspeed_zero.initialize(model=model, model_parameters=model.groups(), config=config)[0]
+    for step in range(4):
+        engine.backward(engine(step))
+        engine.step()
+    assert adapter.engine_of(model).config.device_mesh == (-1, 1)
+    assert_close(cases.outcome(model, engine.basic_optimizer), RECORDED["optimizers"]["lion"])
 
 
 @pytest.mark.parametrize(("cls", "state_dtype"), [(FusedAdam, torch.bfloat16), (DeepSpeedCPUAdam, torch.float32)])

@@ -87,6 +87,7 @@ def test_spellings_mean_the_same(spelling, tmp_path):
         ({"zero_optimization": {"stage": 2, "offload_param": {"device": "nvme"}}}, {"offload_params": False}),
         ({"zero_optimization": {"stage": 3, "mics_shard_size": 4}}, {"device_mesh": (-1, 4)}),
         ({"zero_optimization": {"stage": 3, "mics_shard_size": -1}}, {"device_mesh": None}),
+        ({"zero_optimization": {"stage": 3, "mics_shard_size": 3}}, {"device_mesh": None}),
         ({"zero_optimization": {"stage": 2, "mics_shard_size": 4}}, {"device_mesh": None}),
         (
             {"bf16": {"enabled": True, "bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}},
@@ -98,7 +99,8 @@ def test_spellings_mean_the_same(spelling, tmp_path):
         ),
     ],
 )
-def test_readings(given, fields):
+def test_readings(given, fields, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "8")
     config = ZeroConfig.from_deepspeed(given)
     assert {name: getattr(config, name) for name in fields} == fields
 

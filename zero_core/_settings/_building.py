@@ -50,7 +50,7 @@ def _adam(name: str, params: Iterable, options: dict[str, Any], source: str | No
     asks_for_torch = options.pop("torch_adam", False)
     options.setdefault("weight_decay", 0.01 if asks_for_torch and decoupled else 0.0)
     corrects_bias = bool(options.pop("bias_correction", True))
-    only_in_torch = {key: True for key in ("amsgrad", "maximize") if options.pop(key, False)}
+    only_in_torch: dict[str, Any] = {key: True for key in ("amsgrad", "maximize") if options.pop(key, False)}
     if only_in_torch and not corrects_bias:
         raise ValueError(f"{source}: optimizer.params.{min(only_in_torch)} needs bias_correction to be true.")
     if corrects_bias and (prefer_torch or asks_for_torch or only_in_torch):

@@ -178,6 +178,9 @@ def _shard_size(values: _Values, stage: int) -> int | None:
     if stage != 3:
         values.notes.append("mics_shard_size is ignored, because it needs stage 3")
         return None
+    if int(os.environ.get("WORLD_SIZE") or size) % size:  # as when a cluster's file is tried on one machine
+        values.notes.append("mics_shard_size is ignored, because it does not divide the number of ranks")
+        return None
     return size
 
 

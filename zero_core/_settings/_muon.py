@@ -23,8 +23,12 @@ class MuonWithAuxAdam(TensorByTensor):
         self.adam_w_mode = bool(adam_w_mode)
 
     def add_param_group(self, param_group: Group) -> None:
-        defaults = _MUON_DEFAULTS if param_group.setdefault("use_muon", False) else _ADAM_DEFAULTS
-        super().add_param_group(defaults | param_group)
+        if param_group.get("use_muon"):
+            # A state dict knows parameters by their positions, so the order is DeepSpeed's.
+            params = sorted(param_group["params"], key=lambda param: param.shape, reverse=True)
+            super().add_param_group(_MUON_DEFAULTS | param_group | {"params": params})
+        else:
+            super().add_param_group(_ADAM_DEFAULTS | param_group | {"use_muon": False})
 
     def _moments(self, group: Group) -> tuple[str, ...]:
         return ("momentum_buffer",) if group["use_muon"] else ("exp_avg", "exp_avg_sq")
@@ -65,7 +69,7 @@ def muon_for(params: Iterable, models: Iterable[nn.Module], options: Mapping[str
     """Splits each of the script's groups in two. A group's own values win over `options`, which are the config's."""
     names = {param: name.lower() for model in models for name, param in model.named_parameters()}
 
-    def uses_muon(param: Tensor) -> bool:
+    def uses_muon(param: Any) -> bool:
         if param not in names:
             raise ValueError(
                 "Muon chooses its matrices by their names in the model, but the optimizer was given a parameter "

@@ -17,7 +17,7 @@ from .._base.errors import warn_once
 PerGroup = float | Sequence[float]  # one value for all parameter groups, or one for each
 
 
-def set_rate(group: dict[str, Any], rate: float) -> None:
+def set_rate(group: dict[str, Any], rate: Any) -> None:
     if isinstance(group["lr"], Tensor):  # A compiled or captured step refers to that very tensor.
         group["lr"].fill_(rate)
     else:
@@ -33,7 +33,7 @@ class Schedule(LRScheduler):
         if not isinstance(self.optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__} needs an optimizer, not {type(optimizer).__name__}.")
         self.last_batch_iteration = last_batch_iteration
-        self.base_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self.base_lrs: list = [float(group["lr"]) for group in self.optimizer.param_groups]
         self._step_count = 1  # Accelerate adds to it.
 
     def _start(self) -> None:
@@ -53,8 +53,9 @@ class Schedule(LRScheduler):
             set_rate(group, rate)
 
     def step(self, last_batch_iteration: int | None = None) -> None:
-        is_next = last_batch_iteration is None
-        self.last_batch_iteration = self.last_batch_iteration + 1 if is_next else last_batch_iteration
+        if last_batch_iteration is None:
+            last_batch_iteration = self.last_batch_iteration + 1
+        self.last_batch_iteration = last_batch_iteration
         self._set_rates()
 
     def get_last_lr(self) -> list:
@@ -239,8 +240,9 @@ class OneCycle(Schedule):
             )
         self.total_size = self.first_step_size + self.second_step_size
         self.first_stair_count = cycle_first_stair_count
-        is_same = cycle_second_stair_count is None
-        self.second_stair_count = cycle_first_stair_count if is_same else cycle_second_stair_count
+        if cycle_second_stair_count is None:
+            cycle_second_stair_count = cycle_first_stair_count
+        self.second_stair_count = cycle_second_stair_count
         self.min_lrs = self._for_each_group("cycle_min_lr", cycle_min_lr)
         self.max_lrs = self._for_each_group("cycle_max_lr", cycle_max_lr)
         self.decay_step_size = decay_step_size
