@@ -98,8 +98,10 @@ class Getters:
     zero_cpu_offload = zero_use_cpu_optimizer
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        """Always, since `save_16bit_model` gathers them whatever the config says."""
-        return True
+        keys = [
+            f"{start}gather_{bits}_weights_on_model_save" for start in ("", "stage3_") for bits in ("16bit", "fp16")
+        ]
+        return any(self._config.value(f"zero_optimization.{key}") for key in keys)
 
     # The optimizer and the schedule
 
