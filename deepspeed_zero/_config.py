@@ -33,7 +33,7 @@ class DeepSpeedConfig:
         stage = self.value("zero_optimization")  # The oldest files have true or false here.
         stage = self.value("zero_optimization.stage") if isinstance(stage, Mapping) else stage
         self.zero_optimization_stage = int(stage or 0)
-        self.gradient_clipping = float(self.value("gradient_clipping", 1.0))
+        self.gradient_clipping = max(float(self.value("gradient_clipping", 1.0)), 0.0)  # -1 switches it off too.
         self.steps_per_print = self.value("steps_per_print")
         if not isinstance(self.steps_per_print, int | float | None):
             raise ValueError(f"{self.zero.source}: steps_per_print must be a number, not {self.steps_per_print!r:.60}.")

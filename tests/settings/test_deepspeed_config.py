@@ -19,6 +19,7 @@ from accelerate_zero._yaml import read_yaml
 from tests.support.harness import Tower
 from zero_core import ZeroConfig, ZeroError, adapter
 from zero_core._settings import _keys
+from zero_core.adapter import deepspeed_files
 
 TEXT = """{
   "bf16": {"enabled": true},
@@ -342,3 +343,8 @@ def test_text_beyond_ascii_is_read_as_it_was_written(name, encoding, tmp_path):
 def test_importing_the_core_leaves_the_slow_libraries_for_later():
     program = "import sys, zero_core.adapter; print({'pydantic', 'huggingface_hub'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+
+
+def test_a_trailing_comma_may_be_all_that_is_left_in_brackets(tmp_path):
+    (path := tmp_path / "ds.json").write_text('{"bf16": { /* "enabled": true */, }, "_tags": [ , ], "_text": "{,}"}')
+    assert deepspeed_files.read_json(path) == {"bf16": {}, "_tags": [], "_text": "{,}"}

@@ -78,11 +78,12 @@ def accumulation(deepspeed, stage):
 
 @script(2)
 def no_clipping(deepspeed, stage):
-    engine = start(deepspeed, stage, gradient_clipping=0)
-    for index in range(3):
-        engine.backward(20 * loss_of(engine, index))
-        engine.step()
-    return weights(deepspeed, engine)
+    engines = [start(deepspeed, stage, gradient_clipping=bound) for bound in (0, -1)]
+    for engine in engines:
+        for index in range(3):
+            engine.backward(20 * loss_of(engine, index))
+            engine.step()
+    return [weights(deepspeed, engine) for engine in engines]
 
 
 @script(1, 2, 3)

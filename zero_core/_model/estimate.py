@@ -18,6 +18,8 @@ from ..config import ZeroConfig
 _MOMENTS = {
     "Adam": 2, "AdamW": 2, "Adamax": 2, "NAdam": 2, "RAdam": 2, "Adadelta": 2, "Rprop": 2,
     "Adagrad": 1, "RMSprop": 1, "ASGD": 1, "Lion": 1,
+    "FusedAdam": 2, "DeepSpeedCPUAdam": 2, "FusedLamb": 2, "MuonWithAuxAdam": 2,
+    "FusedLion": 1, "DeepSpeedCPULion": 1, "DeepSpeedCPUAdagrad": 1,
 }  # fmt: skip
 _ONE_MORE = ("momentum", "amsgrad", "centered")
 
@@ -93,7 +95,7 @@ def _tensors_kept(optimizer: Optimizer) -> int:
     """In fp32, for each parameter. An optimizer's own code also needs the gradient in fp32."""
     name = type(optimizer).__name__
     options = [option for option in _ONE_MORE if any(group.get(option) for group in optimizer.param_groups)]
-    is_fused = name in ("Adam", "AdamW") and not options
+    is_fused = name in ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam") and not options
     return _MOMENTS.get(name, 0) + len(options) + (0 if is_fused else 1)
 
 

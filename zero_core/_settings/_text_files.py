@@ -64,6 +64,8 @@ class _Decoder(hjson.HjsonDecoder):
         self._read_as_json = json.JSONDecoder(parse_int=_parse_int).raw_decode
         self.parse_tfnns = self._parse_unquoted
         self.parse_mlstring = self._read_as_json
+        self.parse_object = _allowing_a_lone_comma(self.parse_object)
+        self.parse_array = _allowing_a_lone_comma(self.parse_array)
         self.scan_once, _ = hjson.decoder.make_scanner(self)
 
     def _parse_unquoted(self, _: Any, text: str, start: int) -> tuple[Any, int]:
@@ -77,6 +79,19 @@ class _Decoder(hjson.HjsonDecoder):
     def raw_decode(self, text: str, idx: int = 0) -> tuple[Any, int]:
         _, start = hjson.decoder.getNext(text, idx)
         return self.scan_once(text, start)
+
+
+def _allowing_a_lone_comma(parse: Callable) -> Callable:
+    """A trailing comma may be all that is left in a pair of brackets, once the entries are commented out."""
+
+    def parse_brackets(place: tuple[str, int], *rest: Any) -> Any:
+        text, start = place
+        first, position = hjson.decoder.getNext(text, start)
+        if first == "," and hjson.decoder.getNext(text, position + 1)[0] in ("}", "]"):
+            start = position + 1
+        return parse((text, start), *rest)
+
+    return parse_brackets
 
 
 def _parse_int(digits: str) -> int | float:
