@@ -110,7 +110,7 @@ def steer_accelerator(module: Any) -> None:
         if given.get("deepspeed_plugin") or given.get("deepspeed_plugins") or launcher_asks() or state_has_plugins():
             from accelerate_zero import Accelerator
 
-            accelerator.__class__ = combined(type(accelerator), Accelerator)
+            accelerator.__class__ = combined(accelerator.__class__, Accelerator)
             return Accelerator.__init__(accelerator, *args, **kwargs)
         stock(accelerator, *args, **kwargs)
         accelerator.state.deepspeed_plugins = None  # An earlier, sharding Accelerator has left its settings there.

@@ -43,7 +43,7 @@ def _give_base_class(module: Any) -> None:
     @functools.wraps(stock)
     def init(config: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(config, Base):
-            config.__class__ = combined(type(config), Base)
+            config.__class__ = combined(config.__class__, Base)
         stock(config, *args, **kwargs)
 
     module.HfDeepSpeedConfig.__init__ = init
@@ -82,7 +82,7 @@ def steer_trainer(module: Any) -> None:
         if asks and not hasattr(trainer, "_zero"):
             from ._transformers_parts import sharded_trainer
 
-            trainer.__class__ = combined(type(trainer), sharded_trainer(trainer_class))
+            trainer.__class__ = combined(trainer.__class__, sharded_trainer(trainer_class))
         stock(trainer, *args, **kwargs)
 
     trainer_class.__init__ = init
