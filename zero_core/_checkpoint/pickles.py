@@ -11,6 +11,7 @@ No module is imported, and no constructor is called but those of `_VALUES`.
 """
 
 import collections
+import contextlib
 import datetime
 import decimal
 import enum
@@ -24,7 +25,7 @@ import zipfile
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy
@@ -91,9 +92,8 @@ def load(path: Path, trusted: bool, mmap: bool = False) -> Any:
         return torch.load(path, "cpu", module, weights_only=False, mmap=mmap)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     stand_ins = _StandIns(_containers_in(path) if not all(map(_is_deepspeeds, names)) else {})
-    allowed: list = [(_VALUES.get(name) or stand_ins.add(name), name) for name in names]
     try:
-        with torch.serialization.safe_globals([*allowed, *_DTYPES, (_Recipe, "a recipe")]):
+        with stand_ins.allowing(names):
             loaded = torch.load(path, "cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
         classes = ", ".join(sorted(name for name in names if not _is_deepspeeds(name))) or "other classes"
@@ -110,6 +110,8 @@ def _is_deepspeeds(name: str) -> bool:
 
 
 class _DeepSpeedObject(SimpleNamespace):
+    disabled, optimizer_states, gradients, weights = range(4)  # Some versions of Python pickle the stage by its name.
+
     def __new__(cls, *args: Any) -> Any:
         return args[0] if args else super().__new__(cls)  # Only its enums take an argument, which is their value.
 
@@ -122,17 +124,29 @@ class _WithoutDeepSpeed(pickle.Unpickler):
 class _StandIns:
     def __init__(self, containers: dict[str, type]) -> None:
         self._containers = containers
+        self._allowed = contextlib.ExitStack()
         self._names: dict[type, str] = {}
         self._recipes: dict[int, _Recipe] = {}  # by the id of what the unpickler holds
         self._done: dict[int, tuple[Any, Any]] = {}  # It keeps the original too, so that no id is used again.
         self.unloaded: set[str] = set()
 
-    def add(self, name: str) -> type:
+    def allowing(self, names: list[str]) -> contextlib.ExitStack:
+        """torch's unpickler takes those names until the result is closed."""
+        allowed: list = [(_VALUES.get(name) or self._stand_in(name), name) for name in names]
+        self._allowed.enter_context(torch.serialization.safe_globals([*allowed, *_DTYPES, (_Recipe, "a recipe")]))
+        return self._allowed
+
+    def _stand_in(self, name: str) -> type:
         stand_in = type("StandIn", (), {"__new__": lambda _, *args: self._make(name, args)})
         self._names[stand_in] = name
         return stand_in
 
     def _make(self, name: str, args: tuple) -> Any:
+        if name == "builtins.getattr" and type(args[0]) is type and args[0] in self._names:
+            # That is how a nested class is pickled, and in some versions of Python an enum's member.
+            inner = self._stand_in(name := f"{self._names[args[0]]}.{args[1]}")
+            self._allowed.enter_context(torch.serialization.safe_globals([(inner, f"nested {len(self._names)}")]))
+            return inner
         recipe = held = _Recipe(name, args)
         if name in self._containers:  # torch's unpickler puts items only into true lists and dicts.
             recipe.items = held = self._containers[name]()
@@ -147,7 +161,10 @@ class _StandIns:
         if id(value) in self._recipes:
             return self._built(value, self._recipes[id(value)])
         if type(value) is type and value in self._names:
-            return self._unloaded(self._names[value])
+            name = self._names[value]
+            if _is_deepspeeds(name):
+                return name
+            return member if isinstance(member := _imported(name), enum.Enum) else self._unloaded(name)
         if type(value) in (tuple, set, frozenset):
             return type(value)(map(self.replaced, value))
         if type(value) in (dict, OrderedDict, collections.Counter, list):
@@ -186,8 +203,12 @@ class _StandIns:
 
 
 def _imported(name: str) -> Any:
-    module, _, attribute = name.rpartition(".")
-    return vars(sys.modules[module]).get(attribute) if sys.modules.get(module) else None
+    """Looks without `getattr`, which a lazy module would answer by importing."""
+    outer, _, attribute = name.rpartition(".")
+    owner = sys.modules.get(outer) or (_imported(outer) if outer else None)
+    if isinstance(owner, enum.EnumType):
+        return owner.__members__.get(attribute)
+    return vars(owner).get(attribute) if isinstance(owner, type | ModuleType) else None
 
 
 def _empty(cls: Any, args: tuple) -> Any:

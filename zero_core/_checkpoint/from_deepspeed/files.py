@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._base import torch_tensors
 from ..._base.errors import ZeroError, warn_once
 from .. import format, pickles
 from ..read import Stored
@@ -124,8 +126,10 @@ class DeepSpeedFiles:
         buffers = {name.removeprefix(_OLD_LIGHTNING_PREFIX) for name in saved.get("buffer_names") or ()}
         frozen = self._frozen_at_stage_3(saved, read) if is_stage_3 else {}
         weights = masters | frozen
-        ties = dict(saved.get("shared_params") or {}) if is_stage_3 else _ties(module, masters)
-        ties = {name: first.removeprefix(_OLD_LIGHTNING_PREFIX) for name, first in _unwrapped(ties).items()}
+        ties = _ties(module, weights)
+        if is_stage_3:
+            listed = _unwrapped(dict(saved.get("shared_params") or {}))
+            ties |= {name: first.removeprefix(_OLD_LIGHTNING_PREFIX) for name, first in listed.items()}
         state, absent = copy.copy(module), []
         for name, value in module.items():
             source = name if name in weights else ties.get(name, name)
@@ -213,12 +217,21 @@ def _client_state(saved: dict) -> dict[str, Any]:
     return _in_memory({key: value for key, value in saved.items() if key not in _DEEPSPEEDS_KEYS})
 
 
-def _ties(module: dict[str, Any], masters: dict[str, Stored]) -> dict[str, str]:
-    """Below stage 3 tied weights share their memory in the file. DeepSpeed's own list misses a module used twice."""
-    first_names: dict[tuple, str] = {}
-    names = sorted((name for name, value in module.items() if type(value) is Tensor), key=lambda n: n not in masters)
-    dense = {name: module[name] for name in names if module[name].layout == torch.strided}
-    return {name: first_names.setdefault((t.data_ptr(), t.shape, t.stride()), name) for name, t in dense.items()}
+def _ties(module: dict[str, Any], weights: dict[str, Stored]) -> dict[str, str]:
+    """For each tied weight, its name in `weights`, or else its first. DeepSpeed's own list misses a module used twice.
+
+    Tied weights share their storage in the file, and so do their placeholders at stage 3.
+    """
+    sharing = defaultdict(list)
+    for name, value in module.items():
+        if type(value) is Tensor and value.layout == torch.strided:
+            sharing[torch_tensors.storage_id(value), value.storage_offset(), value.shape, value.stride()].append(name)
+    ties = {}
+    for names in sharing.values():
+        known = [name for name in names if name in weights]
+        if len(known) <= 1:
+            ties |= dict.fromkeys(names, (known or names)[0])
+    return ties
 
 
 def _at_stage_0(saved: dict[str, Any]) -> dict[str, Any]:

@@ -91,8 +91,8 @@ class ZeroState:
         for key, first in states[0].items():
             if isinstance(first, dict | list) or (isinstance(first, Tensor) and first.ndim):
                 values: Any = self._split_state(index, key, [state.get(key) for state in states], group)
-            else:  # a counter
-                values = dict.fromkeys(by_name, first.clone() if isinstance(first, Tensor) else first)
+            else:  # a counter, which each parameter advances in place from now on
+                values = {name: first.clone() if isinstance(first, Tensor) else first for name in by_name}
             for name, value in values.items():
                 by_name[name][key] = value
         return by_name if states[0] else {}
