@@ -21,7 +21,8 @@ def load(accelerator: Any, folder: Path, trusted: bool, options: dict[str, Any])
     """`options` are the arguments of DeepSpeed's `load_checkpoint`, to which `load_state` passed them."""
     models, strict = accelerator._models, options.get("load_module_strict", options.get("strict", True))
     resumes = not options.get("load_module_only", False)
-    wanted = accelerator._optimizers if resumes and options.get("load_optimizer_states", True) else []
+    loads_optimizers = resumes and options.get("load_optimizer_states", True)
+    wanted = accelerator._optimizers if loads_optimizers else []
     schedulers = accelerator._schedulers if resumes and options.get("load_lr_scheduler_states", True) else []
     if folder.name == "pytorch_model" and not (folder / "pytorch_model").is_dir():
         folder = folder.parent
@@ -35,9 +36,11 @@ def load(accelerator: Any, folder: Path, trusted: bool, options: dict[str, Any])
         params = set(model.parameters())
         optimizers = [each.optimizer for each in wanted if not params.isdisjoint(_params(each.optimizer))]
         checkpoint = adapter.open_checkpoint(accelerator.zero_config, tag, trusted, weights_alone=not optimizers)
+        if not checkpoint.is_deepspeeds:
+            raise checkpoint.mismatch("was not saved through DeepSpeed's API. Name that folder itself.")
         checkpoint.check_model(model, checkpoint.state["models"][0], "models/0", strict)
         matched = checkpoint.match_optimizers(optimizers, checkpoint.state["optimizers"], [model])
-        loads.append((checkpoint, model, optimizers, matched if wanted or _awaits_optimizer(options) else []))
+        loads.append((checkpoint, model, optimizers, matched if loads_optimizers else []))
     if not loads:
         raise ZeroError(f"Nothing was loaded from {folder}: prepare the model before load_state().")
     first = loads[0][0]
@@ -62,10 +65,6 @@ def load(accelerator: Any, folder: Path, trusted: bool, options: dict[str, Any])
 
 def _params(optimizer: Any) -> list:
     return [param for group in optimizer.param_groups for param in group["params"]]
-
-
-def _awaits_optimizer(options: dict[str, Any]) -> bool:
-    return options.get("load_optimizer_states", True) and not options.get("load_module_only", False)
 
 
 def _scheduler_states(folder: Path, schedulers: list, checkpoints: list, trusted: bool) -> list[tuple[Any, Any]]:

@@ -201,6 +201,8 @@ class ShardedTrainer(Base):
     def _open_deepspeeds(self, folder: Any, weights_alone: bool = False) -> adapter.Checkpoint:
         """With PEFT the Trainer had DeepSpeed leave out the base."""
         saved = adapter.open_checkpoint(self.accelerator.zero_config, folder, weights_alone=weights_alone)
+        if not saved.is_deepspeeds:
+            raise saved.mismatch("was not saved by a Trainer. Load it the way it was saved.")
         strict = not is_peft_model(getattr(self.model, "_orig_mod", self.model))
         saved.check_model(self.model, saved.state["models"][0], "models/0", strict)
         return saved

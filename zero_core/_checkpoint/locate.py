@@ -1,6 +1,7 @@
 """Finds the checkpoint that a path stands for, whether we wrote it or DeepSpeed did."""
 
 import os
+import zipfile
 from pathlib import Path
 
 from .._base.errors import ZeroError
@@ -18,22 +19,29 @@ def holds_checkpoint(folder: str | os.PathLike) -> bool:
 
 
 def is_deepspeeds(path: str | os.PathLike) -> bool:
-    """Whether it is one of DeepSpeed's files or folders of them, and no later save of ours has taken its place."""
+    """Whether it is a file or folder as DeepSpeed leaves them, and no later save of ours has taken its place."""
     path = Path(path).expanduser()
     if path.is_file():
-        return path.name == LATEST or is_deepspeeds_file(path)
-    return not format.is_checkpoint(path) and any(map(has_deepspeeds_files, [path, *path.glob("*/")]))
+        return _is_latest(path) or is_deepspeeds_file(path)
+    if format.is_checkpoint(path):
+        return False
+    return _is_latest(path / LATEST) or any(map(has_deepspeeds_files, [path, *path.glob("*/")]))
+
+
+def _is_latest(path: Path) -> bool:
+    """A program may also have given that name to a file from torch.save."""
+    return path.name == LATEST and path.is_file() and path.stat().st_size < 4096 and not zipfile.is_zipfile(path)
 
 
 def locate(path: Path) -> Path:
     """The folder with the checkpoint's own files. Where there is none, opening the result says what is wrong."""
-    if path.is_file() and (path.name == LATEST or is_deepspeeds_file(path)):
+    if path.is_file() and is_deepspeeds(path):
         path = path.parent
     if holds_checkpoint(path) or not path.is_dir():
         return path
     if format.is_checkpoint(path / "zero"):  # as in each checkpoint-N from the Trainer of transformers
         return path / "zero"
-    if (path / LATEST).is_file():
+    if _is_latest(path / LATEST):
         tag = (path / LATEST).read_text(errors="replace").strip()
         if not tag or not tag.isprintable() or not os.path.isdir(path / tag):
             raise ZeroError(f"{path / LATEST} names {tag!r:.80}, which is no folder there. Name a tag's own folder.")

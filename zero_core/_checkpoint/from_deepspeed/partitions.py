@@ -6,16 +6,21 @@
 The masters and each kind of element-wise optimizer state are laid out alike. Nothing is read until it is asked for.
 """
 
+import ctypes
 import math
+import mmap
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..._storage.layout import length
+from ..._storage.layout import BATCH, length
 from ..read import Stored
 
 Shapes = dict[str, torch.Size]
+
+_READ_AROUND = 2**21  # bytes; the kernel maps up to so many beside those that are read
+_libc = ctypes.CDLL(None)
 
 
 def lazy(name: str, whole: Tensor) -> Stored:
@@ -33,12 +38,24 @@ def joined(
         done = 0
         while done < len(elements):
             rank, position = divmod(skip + span.start + done, size)
-            count = min(size - position, len(elements) - done)
-            elements[done : done + count] = parts[rank].detach()[start + position : start + position + count]
+            count = min(size - position, len(elements) - done, BATCH)
+            source = parts[rank].detach()[start + position : start + position + count]
+            elements[done : done + count] = source
+            _unmap(source)
             done += count
         return elements
 
     return Stored.of(name, shape, torch.empty(shape, device="meta").stride(), parts[0].dtype, read)
+
+
+def _unmap(source: Tensor) -> None:
+    """What was read from a mapped file would count as this process's memory from then on. The file keeps the values."""
+    storage = source.untyped_storage()
+    if source.nbytes >= mmap.PAGESIZE and not storage.resizable():  # One that is resizable is a copy, not the file.
+        start = max(source.data_ptr() - _READ_AROUND, storage.data_ptr())
+        stop = min(source.data_ptr() + source.nbytes + _READ_AROUND, storage.data_ptr() + storage.nbytes())
+        start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(stop - start, 0)), mmap.MADV_DONTNEED)
 
 
 def of_split_group(shapes: Shapes, paddings: Sequence[int], parts: Sequence[Tensor]) -> dict[str, Stored] | None:
