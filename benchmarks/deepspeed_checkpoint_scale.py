@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from checkpoint_scale import measured
 
 import zero_core
+from checkpoint_scale import measured
 from zero_core._commands._cli import main as command
 
 

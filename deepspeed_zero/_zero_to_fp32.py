@@ -114,9 +114,9 @@ def convert_zero_checkpoint_to_state_dict(
             index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
             Path(partial, f"{pattern.format(suffix='')}.index.json").write_text(json.dumps(index, indent=2))
         written = {file.replace(out / file.name) for file in list(Path(partial).iterdir())}
-    for file in out.iterdir():  # from_pretrained might prefer the files of an earlier conversion.
-        if file not in written and _OUTPUT.fullmatch(file.name) and file.is_file():
-            file.unlink()
+    for path in out.iterdir():  # from_pretrained might prefer the files of an earlier conversion.
+        if path not in written and _OUTPUT.fullmatch(path.name) and path.is_file():
+            path.unlink()
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

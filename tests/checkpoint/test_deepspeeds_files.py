@@ -143,7 +143,9 @@ def one_more_layer():
 )
 def test_another_model_or_optimizer_is_refused_and_the_weights_load_alone(name, case, message, tmp_path):
     makers = {"sgd": torch.optim.SGD, "fewer": lambda params: torch.optim.AdamW(params[1:])}
-    engine, optimizer = sharded(makers.get(case, torch.optim.AdamW), model=one_more_layer() if case == "model" else None)
+    engine, optimizer = sharded(
+        makers.get(case, torch.optim.AdamW), model=one_more_layer() if case == "model" else None
+    )
     before, folder = snapshot(engine, optimizer), unpacked(name, tmp_path)
     with pytest.raises(ZeroError, match=message):
         engine.load(folder)
@@ -229,7 +231,9 @@ def test_partitions_at_any_world_size(world):
 def test_export_and_inspect(tmp_path, capsys):
     assert command(["inspect", str(folder := unpacked("stage3-bf16", tmp_path))]) == 0
     printed = capsys.readouterr().out
-    assert "written by DeepSpeed 0.20.3, saved by 2 ranks" in printed and "state for 6 of 6 tensors, at step 3" in printed
+    assert (
+        "written by DeepSpeed 0.20.3, saved by 2 ranks" in printed and "state for 6 of 6 tensors, at step 3" in printed
+    )
     assert command(["export", str(folder), str(tmp_path / "out")]) == 0
     assert_same(load_file(tmp_path / "out/model.safetensors"), recorded("stage3-bf16")["saved"]["weights"], 0)
 
@@ -312,11 +316,15 @@ def test_plain_data_comes_back_as_it_was(tmp_path):
 @pytest.mark.parametrize("kind", ["__setstate__", "function", "method"])
 def test_no_code_runs_from_a_file_unless_it_is_trusted(kind, tmp_path):
     tag, marker = unpacked("stage2", tmp_path) / "global_step3", tmp_path / "marker"
-    thing = {"__setstate__": Touches(marker), "function": Calls(open, str(marker), "w"), "method": Calls(Path.touch, marker)}
+    thing = {
+        "__setstate__": Touches(marker),
+        "function": Calls(open, str(marker), "w"),
+        "method": Calls(Path.touch, marker),
+    }
     rewrite(tag / MODEL, lambda saved: saved.update(thing=thing[kind]))
     with pytest.warns(UserWarning, match="left out because loading it could run code"):
         client = open_files(tag).tree()["state"]["extra"]
-    with pytest.raises(ZeroError, match="was not loaded.*add_safe_globals"):
+    with pytest.raises(ZeroError, match=r"was not loaded.*add_safe_globals"):
         client["thing"].path  # noqa: B018
     assert client["epoch"] == 4 and not marker.exists()
     open_files(tag).tree(trusted=True)

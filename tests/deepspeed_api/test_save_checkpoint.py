@@ -9,11 +9,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed_zero.utils import zero_to_fp32
 from safetensors.torch import load_file
 
 import deepspeed_zero as deepspeed
 import zero_core
-from deepspeed_zero.utils import zero_to_fp32
 from tests.support import deepspeed_resumes as runs
 from tests.support.checkpoint_cases import on_rank_0, snapshot
 from tests.support.deepspeed_resumes import engine_for, recorded, train, unpacked
@@ -85,7 +85,8 @@ def test_a_save_over_deepspeeds_tag_takes_its_place_for_every_loader(tmp_path):
 
     model = runs.Net(seed=1).to(DEVICE)
     optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad])  # another class
-    assert (core := zero_core.shard(model, optimizer, stage=3)).load(folder)["epoch"] == 5
+    core = zero_core.shard(model, optimizer, stage=3)
+    assert core.load(folder)["epoch"] == 5
     assert_same(snapshot(core, optimizer), expected, 0)
     on_rank_0(lambda: command(["export", str(folder), str(tmp_path / "out")]))
     assert_same(load_file(tmp_path / "out/model.safetensors"), dict(expected[0]), 0)
@@ -104,7 +105,9 @@ def test_what_the_options_leave_alone(option, writer, tmp_path):
     _, client = engine.load_checkpoint(folder, **{option: option == "load_module_only"})
     assert_same(engine.zero_engine.full_state_dict()["gain"], recorded("stage2-bf16")["saved"]["weights"]["gain"], 0)
     found = [bool(engine.basic_optimizer.state), engine.lr_scheduler.last_batch_iteration, engine.global_steps]
-    assert found == {"load_optimizer_states": [False, 2, 3], "load_lr_scheduler_states": [True, -1, 3]}.get(option, [False, -1, 0])
+    assert found == {"load_optimizer_states": [False, 2, 3], "load_lr_scheduler_states": [True, -1, 3]}.get(
+        option, [False, -1, 0]
+    )
     assert client.get("lr_scheduler") == ({"last_batch_iteration": 2} if "scheduler" in option else None)
     assert client.get("global_steps") == (3 if option == "load_module_only" else None)
 
@@ -172,7 +175,10 @@ def test_the_script_in_the_folder_converts_and_replaces_its_earlier_output(tmp_p
             runpy.run_path(str(tmp_path / "saved/zero_to_fp32.py"), run_name="__main__")
 
     (engine := started("stage3-bf16")).save_checkpoint(tmp_path / "saved")
-    expected, out = {name: value.float() for name, value in engine.zero_engine.full_state_dict().items()}, tmp_path / "out"
+    expected, out = (
+        {name: value.float() for name, value in engine.zero_engine.full_state_dict().items()},
+        tmp_path / "out",
+    )
     expected["calls"] = expected["calls"].long()
     script(tmp_path / "saved", out, "--safe_serialization", "--max_shard_size", "0.3KB")
     files = list(out.glob("*.safetensors"))

@@ -125,7 +125,9 @@ def engine_for(deepspeed, name, seed=0, stage=None):
     saved_stage, keys = ENGINES[name]
     keys, model = {"optimizer": ADAM, "scheduler": DECAY} | keys, Net(seed)
     optimizer = keys.pop("optimizer")(model) if callable(keys["optimizer"]) else None
-    settings = config(saved_stage if stage is None else stage, **{key: value for key, value in keys.items() if value is not None})
+    settings = config(
+        saved_stage if stage is None else stage, **{key: value for key, value in keys.items() if value is not None}
+    )
     trained = None if optimizer else [param for param in model.parameters() if param.requires_grad]
     return deepspeed.initialize(model=model, model_parameters=trained, optimizer=optimizer, config=settings)[0]
 

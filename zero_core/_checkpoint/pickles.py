@@ -33,7 +33,7 @@ import torch
 
 from .._base.errors import ZeroError, warn_once
 
-_NUMPY = [numpy.ndarray, numpy.dtype, numpy.empty(0).__reduce__()[0], numpy.float64().__reduce__()[0]]
+_NUMPY: list = [numpy.ndarray, numpy.dtype, numpy.empty(0).__reduce__()[0], numpy.float64().__reduce__()[0]]
 _VALUES = {
     f"{kind.__module__}.{kind.__qualname__}": kind
     for kind in (

@@ -226,7 +226,7 @@ def _ties(module: dict[str, Any], weights: dict[str, Stored]) -> dict[str, str]:
     for name, value in module.items():
         if type(value) is Tensor and value.layout == torch.strided:
             sharing[torch_tensors.storage_id(value), value.storage_offset(), value.shape, value.stride()].append(name)
-    ties = {}
+    ties: dict[str, str] = {}
     for names in sharing.values():
         known = [name for name in names if name in weights]
         if len(known) <= 1:

@@ -99,7 +99,9 @@ def _named(saved: dict[str, Any], live: list[Members]) -> dict[str, Any]:
     old_groups = [group for group in saved["param_groups"] if group["params"]]
     if len(old_groups) != len(live):
         raise Misfit(f"holds an optimizer with {len(old_groups)} parameter groups, not {len(live)}")
-    groups, states, masters = [], {}, {}
+    groups = []
+    states: dict[str, dict] = {}
+    masters: dict[str, Tensor] = {}
     for number, (old, members) in enumerate(zip(old_groups, live)):
         if saved.get("flat") or len(members) != len(old["params"]):
             members = _trained(members)

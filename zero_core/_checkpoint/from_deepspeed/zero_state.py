@@ -29,7 +29,7 @@ class ZeroState:
         self._masters = [rank[key] for rank in self._ranks]
 
     def masters(self) -> dict[str, Stored]:
-        found = {}
+        found: dict[str, Stored] = {}
         for path, flats in zip(self._paths, self._masters):
             if len(flats) != len(self._shapes) or not all(isinstance(flat, Tensor) for flat in flats):
                 raise format.corrupted(path, "it does not hold the parameter groups that the model's file lists")
