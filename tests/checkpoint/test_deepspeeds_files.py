@@ -67,6 +67,9 @@ def another_step(saved):
     saved["optimizer_state_dict"]["optimizer_state_dict"]["state"][0]["step"] += 1
 
 
+RANK_0S_FILES = [
+    pytest.param(file, marks=pytest.mark.exhaustive) for file in (OPTIM.format(0), f"zero_pp_rank_0_{MODEL}")
+]
 DAMAGE = {
     "missing": (Path.unlink, "is missing"),
     "empty": (lambda path: path.write_bytes(b""), "is corrupted"),
@@ -77,7 +80,7 @@ DAMAGE = {
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("file", [OPTIM.format(0), OPTIM.format(1), *(f"zero_pp_rank_{r}_{MODEL}" for r in (0, 1))])
+@pytest.mark.parametrize("file", [OPTIM.format(1), f"zero_pp_rank_1_{MODEL}", *RANK_0S_FILES])
 def test_a_damaged_file_is_refused_by_name_before_anything_changes(file, tmp_path):
     engine, optimizer = sharded()
     before = snapshot(engine, optimizer)
@@ -238,6 +241,7 @@ def test_export_and_inspect(tmp_path, capsys):
     assert_same(load_file(tmp_path / "out/model.safetensors"), recorded("stage3-bf16")["saved"]["weights"], 0)
 
 
+@pytest.mark.exhaustive
 def test_the_trainers_checkpoints_export_for_from_pretrained(tmp_path):
     for name in ("trainer3", "trainer3-lora"):
         assert command(["export", str(unpacked(name, tmp_path) / "checkpoint-3"), str(tmp_path / f"{name}-out")]) == 0

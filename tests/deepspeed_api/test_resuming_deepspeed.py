@@ -23,6 +23,12 @@ from tests.support.ranks import DEVICE
 from zero_core import adapter
 from zero_core._commands._cli import main as command
 
+VARIANTS = [name for name in runs.ENGINES if "-" in name]
+
+
+def sample(names, *by_default):
+    return [pytest.param(name, marks=() if name in by_default else pytest.mark.exhaustive) for name in names]
+
 
 def assert_like_deepspeeds(model, optimizer, expected, tolerance=1e-5):
     engine = adapter.engine_of(model)
@@ -69,11 +75,12 @@ def test_load_checkpoint_goes_on_as_deepspeed_did(stage, tmp_path):
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("name", [name for name in runs.ENGINES if "-" in name])
+@pytest.mark.parametrize("name", sample(VARIANTS, "stage0-bf16", "stage2-groups", "stage2-muon", "stage3-fp16"))
 def test_each_kind_of_checkpoint_goes_on(name, tmp_path):
     resume_engine(name, tmp_path)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("name", "stage"), [("stage0", 3), ("stage2-groups", 3), ("stage3-groups", 2)])
 def test_the_stage_may_change(name, stage, tmp_path):
@@ -102,7 +109,7 @@ def test_an_optimizer_that_comes_after_the_load_gets_the_state(tmp_path):
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("name", runs.TRAINERS)
+@pytest.mark.parametrize("name", sample(runs.TRAINERS, "trainer2", "trainer3-lora"))
 def test_the_trainer_of_transformers_goes_on(name, tmp_path):
     reset()
     folder = unpacked(name, tmp_path)
@@ -114,7 +121,7 @@ def test_the_trainer_of_transformers_goes_on(name, tmp_path):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("lost", ["global_step3", "scheduler.pt"])
+@pytest.mark.parametrize("lost", sample(["global_step3", "scheduler.pt"], "global_step3"))
 def test_the_trainer_does_not_go_on_without_its_optimizer_or_scheduler(lost, tmp_path):
     reset()
     folder = unpacked("trainer1", tmp_path) / "checkpoint-3"

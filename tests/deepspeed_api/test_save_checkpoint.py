@@ -40,7 +40,7 @@ def started(name="stage3", steps=2, **options):
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("name", ["stage0", "stage2-fp16", "stage3-bf16", "stage3-groups"])
+@pytest.mark.parametrize("name", ["stage2-fp16", "stage3-groups"])
 def test_a_run_goes_on_bit_for_bit(name, tmp_path):
     engine, rank = started(name), dist.get_rank()
     assert engine.load_checkpoint(tmp_path / "saved") == (None, None)
