@@ -131,7 +131,7 @@ def check_several_plugins():
     assert_same(weights, expected)
 
 
-@pytest.mark.ranks(2, 3, fresh=True)
+@pytest.mark.ranks(2, fresh=True)
 def test_accelerates_plugins():
     deepspeed_zero.install()
     assert importlib.metadata.version("deepspeed") == deepspeed_zero.__version__
@@ -270,7 +270,7 @@ def check_fabric(package):
     assert_same(train(lightning.strategies.DeepSpeedStrategy(config=config), by_hand=False), (2, expected))
 
 
-@pytest.mark.ranks(2, 3, fresh=True)
+@pytest.mark.ranks(2, fresh=True)
 @pytest.mark.parametrize(
     "packages",
     [
@@ -288,3 +288,13 @@ def test_lightnings_strategy(packages, tmp_path):
     trainer_package, fabric_package = packages.split()
     check_lightnings_trainer(trainer_package, tmp_path)
     check_fabric(fabric_package)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.ranks(3, fresh=True)
+def test_on_three_ranks(tmp_path):
+    deepspeed_zero.install()
+    check_one_plugin()
+    check_several_plugins()
+    check_lightnings_trainer("lightning.pytorch", tmp_path)
+    check_fabric("lightning.fabric")
