@@ -14,6 +14,7 @@ __all__ = ["install"]  # and DeepSpeed's names, which `_modules` lists
 __version__ = version = _modules.DEEPSPEED_VERSION
 __version_major__, __version_minor__, __version_patch__ = map(int, _modules.DEEPSPEED_VERSION.split("."))
 __git_hash__ = __git_branch__ = "plain-zero"
+HAS_TRITON = False  # It is about DeepSpeed's inference kernels.
 
 _modules.provide_submodules()
 

@@ -84,7 +84,7 @@ class _CUDA(_Accelerator):
         return self.device_name(torch.cuda.current_device())
 
     def device(self, device_index: int | None = None) -> torch.device:
-        return torch.device("cuda", device_index)
+        return torch.device(self.device_name(device_index))
 
     def set_rng_state(self, new_state: Tensor, device_index: int | None = None) -> None:
         torch.cuda.set_rng_state(new_state, self.device(device_index))

@@ -23,9 +23,6 @@ from zero_core import adapter
 from ._modules import DEEPSPEED_VERSION
 
 _COUNTERS = ("global_steps", "global_samples", "skipped_steps")
-_GATHER_KEYS = {
-    f"{start}gather_{bits}_weights_on_model_save" for start in ("", "stage3_") for bits in ("16bit", "fp16")
-}
 _SCRIPT = '''#!/usr/bin/env python
 """Writes a checkpoint's weights in fp32, as in `python zero_to_fp32.py . output_dir`. It needs plain-zero."""
 
@@ -42,7 +39,6 @@ class Engine(Protocol):
     """What these functions need of the engine."""
 
     module: nn.Module
-    zero_engine: zero_core.Engine
     basic_optimizer: Optimizer | None
     lr_scheduler: Any
     loss_scaler: adapter.deepspeed_files.LossScaler | None
@@ -52,6 +48,10 @@ class Engine(Protocol):
     global_rank: int
     world_size: int
     config: dict[str, Any]
+
+    @property
+    def zero_engine(self) -> zero_core.Engine: ...
+    def zero_gather_16bit_weights_on_model_save(self) -> bool: ...
 
 
 def save_checkpoint(
@@ -195,9 +195,8 @@ def save_16bit_model(
     exclude_frozen_parameters: bool = False,
 ) -> bool:
     """Rank 0 writes the state dict in the dtype that the model computes in. At stage 3 the config has to allow that."""
-    path, zero = Path(save_dir, save_filename), engine.config.get("zero_optimization")
-    allowed = isinstance(zero, Mapping) and any(zero.get(key) not in (None, False, "false") for key in _GATHER_KEYS)
-    if engine.zero_engine.config.stage == 3 and not allowed:
+    path = Path(save_dir, save_filename)
+    if engine.zero_engine.config.stage == 3 and not engine.zero_gather_16bit_weights_on_model_save():
         if engine.global_rank == 0:
             log.warning("plain-zero: %s was not saved, since stage3_gather_16bit_weights_on_model_save is off", path)
         return False

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -11,9 +12,17 @@ from zero_core.adapter import deepspeed_files
 
 __all__ = ["DeepSpeedConfig"]
 
+GATHER_KEYS = [  # all the spellings of one
+    f"zero_optimization.{start}gather_{bits}_weights_on_model_save"
+    for start in ("", "stage3_")
+    for bits in ("16bit", "fp16")
+]
 # The engine applies these itself. To the other adapters they mean nothing.
-_HONOURED = """steps_per_print tensorboard csv_monitor wandb dataloader_drop_last fp16.auto_cast
+_HONOURED = (
+    """steps_per_print tensorboard csv_monitor wandb dataloader_drop_last fp16.auto_cast
 managed_gradient_accumulation""".split()
+    + GATHER_KEYS
+)
 
 
 class DeepSpeedConfig:
@@ -33,6 +42,12 @@ class DeepSpeedConfig:
         stage = self.value("zero_optimization")  # The oldest files have true or false here.
         stage = self.value("zero_optimization.stage") if isinstance(stage, Mapping) else stage
         self.zero_optimization_stage = int(stage or 0)
+        self.zero_enabled = self.zero_optimization_stage > 0
+        self.zero_config = SimpleNamespace(
+            stage=self.zero_optimization_stage,
+            offload_optimizer=SimpleNamespace(device="cpu") if self.zero.offload_optimizer else None,
+            offload_param=SimpleNamespace(device="cpu") if self.zero.offload_params else None,
+        )
         self.gradient_clipping = max(float(self.value("gradient_clipping", 1.0)), 0.0)  # -1 switches it off too.
         self.steps_per_print = self.value("steps_per_print")
         if not isinstance(self.steps_per_print, int | float | None):

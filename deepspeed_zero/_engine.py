@@ -20,11 +20,12 @@ from ._accelerator import get_accelerator
 from ._config import DeepSpeedConfig
 from ._getters import Getters
 from ._helpers import map_tensors
-from ._logging import log_dist, logger
+from ._logging import log_dist
 from ._monitors import MonitorMaster
 from ._optimizers import optimizer_from
 from ._scaling import GradientScale
 from ._schedulers import scheduler_from
+from ._zero import give_parameters_their_ds_sizes
 from ._zero_optimizer import ZeroOptimizer
 
 __all__ = ["DeepSpeedEngine"]
@@ -54,6 +55,7 @@ class DeepSpeedEngine(Getters, nn.Module):
         self._config = config_class or DeepSpeedConfig(config, mpu)
         self.config = self._config._param_dict
         self.collate_fn = collate_fn
+        self.client_optimizer, self.client_lr_scheduler = optimizer, lr_scheduler
         self._find_ranks(args, mpu)
         self.global_steps = self.global_samples = self.skipped_steps = self.micro_steps = 0
         self._boundary: bool | None = None  # if the script has set it
@@ -67,8 +69,10 @@ class DeepSpeedEngine(Getters, nn.Module):
         self.lr_scheduler = self._scheduler(lr_scheduler)
         self.monitor = MonitorMaster(self._config)
         self.loss_scaler = self._loss_scaler()
-        self._scale = GradientScale(self.loss_scaler)
-        self._updater = self.basic_optimizer and ZeroOptimizer(self.basic_optimizer, model, self._config, self._scale)
+        self._scale = GradientScale(self.loss_scaler, model)
+        self._updater: ZeroOptimizer | None = None
+        if self.basic_optimizer is not None:
+            self._updater = ZeroOptimizer(self.basic_optimizer, model, self._config, self._scale)
         self._shard()
         is_plain = not (self.zero_optimization() or self.fp16_enabled() or self.bfloat16_enabled())
         self.optimizer = self.basic_optimizer if is_plain and self.loss_scaler is None else self._updater
@@ -128,6 +132,8 @@ class DeepSpeedEngine(Getters, nn.Module):
         optimizers = [] if self.basic_optimizer is None else [self.basic_optimizer]
         self._zero_engine = zero_core.shard(self.module, *optimizers, config=config)
         self._receive_gradients()
+        if self.zero_optimization_partition_weights():
+            give_parameters_their_ds_sizes()
 
     @property
     def zero_engine(self) -> zero_core.Engine:
@@ -169,7 +175,7 @@ class DeepSpeedEngine(Getters, nn.Module):
         """Several engines may share a model. The one that was last used decides the scale of its gradients."""
         adapter.multiply_gradients(self.zero_engine, self._scale.factor)
         if self._updater is not None:
-            self._updater.restore_accumulated()
+            self._updater.before_pass()
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True, **options: Any) -> Tensor:
         """Returns the loss divided by the accumulation steps."""
@@ -181,6 +187,8 @@ class DeepSpeedEngine(Getters, nn.Module):
         with self._scale.engine_backward() as scale, contextlib.nullcontext() if is_last else self.no_sync():
             scaled = loss if scale == 1 else loss.float() * scale
             scaled.backward(retain_graph=retain_graph or None, **options)
+        if not is_last and self._updater is not None:
+            self._updater.keep_accumulated()
         if self.monitor.enabled:
             self.losses = loss.detach().float().mean() + (0 if self.losses is None else self.losses)
         return loss
@@ -199,12 +207,13 @@ class DeepSpeedEngine(Getters, nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Above stage 1 it leaves what the earlier micro-steps have accumulated, as in DeepSpeed."""
-        if self._updater is not None:
-            if self._updater.is_accumulating and self.zero_optimization_partition_gradients():
-                return
+        if self._updater is None:
+            self.module.zero_grad(set_to_none)
+        elif not self.zero_optimization_partition_gradients():
             self._updater.forget_accumulated()
-        self.module.zero_grad(set_to_none)
-        self._scale.reset()
+            self.module.zero_grad(set_to_none)
+        elif not self._updater.spares_gradients():
+            self.module.zero_grad()
 
     # The step
 
@@ -228,7 +237,7 @@ class DeepSpeedEngine(Getters, nn.Module):
         if self.is_gradient_accumulation_boundary() or not self.managed_gradient_accumulation():
             self._update(self._updater, lr_kwargs or {})
         else:
-            self._updater.restore_accumulated()
+            self._updater.before_pass()
             self._updater.keep_accumulated()
         self.micro_steps += 1
 
@@ -320,6 +329,14 @@ class DeepSpeedEngine(Getters, nn.Module):
                 state.pop(prefix + name, None)
         return state
 
+    def load_module_state_dict(
+        self, checkpoint: dict[str, Any], strict: bool = True, custom_load_fn: Callable | None = None, **_: Any
+    ) -> None:
+        if custom_load_fn is None:
+            self.module.load_state_dict(checkpoint["module"], strict)
+        else:
+            custom_load_fn(src=checkpoint["module"], dst=self.module)
+
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """Private in DeepSpeed, but many scripts save with it. Rank 0 gets CPU copies, and the others None."""
         frozen = {name for name, p in self.module.named_parameters(remove_duplicate=False) if not p.requires_grad}
@@ -345,15 +362,11 @@ class DeepSpeedEngine(Getters, nn.Module):
     def empty_partition_cache(self) -> None:
         """Nothing is left to do: stage 3 releases all weights after each forward and backward."""
 
-    def offload_states(self, *args: Any, **kwargs: Any) -> None:
-        logger.warning_once(
-            "offload_states() frees nothing here. To keep the state off the GPU, use offload_optimizer."
-        )
-
-    def reload_states(self, non_blocking: bool = False) -> None:
-        """`offload_states` has moved nothing."""
+    offload_states = staticmethod(ZeroOptimizer.offload_states)
+    reload_states = staticmethod(ZeroOptimizer.reload_states)
 
     def destroy(self) -> None:
         """Lets go of the optimizer and the gradients. The model keeps its weights, and can be initialized again."""
         self.module.zero_grad()
         self.optimizer = self.basic_optimizer = self._updater = self.lr_scheduler = None
+        self.client_optimizer = self.client_lr_scheduler = None

@@ -1,10 +1,11 @@
 """The engine's many small methods that tell a setting."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from ._config import DeepSpeedConfig
+from ._config import GATHER_KEYS, DeepSpeedConfig
 
 
 class Getters:
@@ -97,11 +98,14 @@ class Getters:
 
     zero_cpu_offload = zero_use_cpu_optimizer
 
+    def zero_offload_optimizer(self) -> SimpleNamespace | None:
+        return self._config.zero_config.offload_optimizer
+
+    def zero_offload_param(self) -> SimpleNamespace | None:
+        return self._config.zero_config.offload_param
+
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
-        keys = [
-            f"{start}gather_{bits}_weights_on_model_save" for start in ("", "stage3_") for bits in ("16bit", "fp16")
-        ]
-        return any(self._config.value(f"zero_optimization.{key}") for key in keys)
+        return any(self._config.value(key) for key in GATHER_KEYS)
 
     # The optimizer and the schedule
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import random
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -14,7 +16,7 @@ __all__ = [
     "OnDevice", "clip_grad_norm_", "clone_tensors_for_torch_save", "estimate_zero2_model_states_mem_needs_all_cold",
     "estimate_zero2_model_states_mem_needs_all_live", "estimate_zero3_model_states_mem_needs_all_cold",
     "estimate_zero3_model_states_mem_needs_all_live", "instrument_w_nvtx", "is_moe_param", "move_to_device",
-    "recursive_getattr", "recursive_setattr",
+    "recursive_getattr", "recursive_setattr", "set_random_seed", "split_params_into_different_moe_groups_for_optimizer",
 ]  # fmt: skip
 
 
@@ -70,6 +72,16 @@ def instrument_w_nvtx(function: Callable) -> Callable:
 def is_moe_param(param: Tensor) -> bool:
     """Whether it belongs to one of DeepSpeed's MoE layers, which cannot be built here."""
     return False
+
+
+def split_params_into_different_moe_groups_for_optimizer(param_groups: Any, max_group_size: Any = None) -> list[dict]:
+    return [param_groups] if isinstance(param_groups, dict) else list(param_groups)
+
+
+def set_random_seed(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 # Scripts print these estimates before they train. The figures are plain-zero's.

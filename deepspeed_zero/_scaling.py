@@ -1,20 +1,19 @@
-"""Keeps all the gradients that add up in one model at one loss scale, whichever backward brought them.
+"""Takes the loss scale out of each gradient as it arrives, so that `.grad` is always the true gradient.
 
-`engine.backward` multiplies the loss by its own engine's scale, and that is right for its own model. But a gradient may
-also come from a native `loss.backward()`, which has no scale, or from another engine's backward, as in a GAN. Such a
-gradient is converted as it arrives.
+Gradients that add up in one model may come from backwards with different scales: from its own engine's, from a native
+`loss.backward()`, which has none, or from another engine's, as in a GAN.
 """
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from zero_core import adapter
 from zero_core.adapter import deepspeed_files
-
-from ._helpers import map_tensors
 
 
 class _RunningBackward:
@@ -26,32 +25,29 @@ class _RunningBackward:
 
 
 _running = _RunningBackward()
+_SCALES = WeakIdKeyDictionary()  # by parameter, the `GradientScale` of its newest engine
+
+
+def loss_scale_of(param: Tensor) -> float:
+    return _SCALES[param].current if param in _SCALES else 1.0
 
 
 class GradientScale:
-    def __init__(self, scaler: deepspeed_files.LossScaler | None) -> None:
+    def __init__(self, scaler: deepspeed_files.LossScaler | None, model: nn.Module) -> None:
         self.scaler = scaler
-        self.of_gradients: float | None = None  # None until the first gradient since the last step
-        self.uses_scaler = True  # False if that gradient came unscaled, as when the script has a scaler of its own
+        self.was_used = False  # for a gradient since the last step; a script may have a scaler of its own instead
         self._divisors: dict[int, int] = {}  # by the id of each backward that has come through the engine's output
+        _SCALES.update(dict.fromkeys(model.parameters(), self))
 
     @property
     def current(self) -> float:
         return 1.0 if self.scaler is None else self.scaler.get_scale()
 
-    def _for_next_loss(self) -> float:
-        return self.of_gradients or self.current
-
-    def reset(self) -> None:
-        """The gradients have been zeroed."""
-        self.of_gradients = None
-        self.uses_scaler = True
-
     @contextlib.contextmanager
     def engine_backward(self) -> Iterator[float]:
         """Gives the factor for the loss."""
         before = _running.scale, _running.by_engine
-        _running.scale = scale = self._for_next_loss()
+        _running.scale = scale = self.current
         _running.by_engine = True
         try:
             yield scale
@@ -60,7 +56,7 @@ class GradientScale:
 
     def scaled(self, loss: Tensor) -> Tensor:
         """For a native backward."""
-        scale = self._for_next_loss()
+        scale = self.current
 
         def begin(_: Tensor) -> None:
             _running.scale = scale
@@ -90,14 +86,22 @@ class GradientScale:
                 self._divisors[backward] = divisor
                 adapter.at_end_of_backward(lambda: self._divisors.pop(backward, None))
 
-        map_tensors(lambda tensor: tensor.grad_fn and tensor.register_hook(begin), output)
+        for tensor in _tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(begin)
 
     def factor(self) -> float:
         """For a gradient that is arriving at a parameter."""
-        if self.of_gradients is None:
-            self.uses_scaler = _running.scale is not None
-            self.of_gradients = self.current if self.uses_scaler else 1.0
-        factor = self.of_gradients / (_running.scale or 1.0)
-        if self._divisors and not _running.by_engine:
-            factor /= max(self._divisors.values())
-        return factor
+        self.was_used |= _running.scale is not None
+        divisor = max(self._divisors.values()) if self._divisors and not _running.by_engine else 1
+        return 1 / ((_running.scale or 1.0) * divisor)
+
+
+def _tensors_in(output: Any) -> Iterator[Tensor]:
+    if isinstance(output, Tensor):
+        yield output
+    elif isinstance(output, Mapping | list | tuple):
+        for part in output.values() if isinstance(output, Mapping) else output:
+            yield from _tensors_in(part)
+    elif dataclasses.is_dataclass(output):
+        yield from _tensors_in([getattr(output, field.name, None) for field in dataclasses.fields(output)])

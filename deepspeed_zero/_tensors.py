@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from zero_core import ZeroError, adapter
 
+from ._scaling import loss_scale_of
+
 __all__ = [
     "get_z3_leaf_modules", "safe_get_full_fp32_param", "safe_get_full_grad",
     "safe_get_full_optimizer_state", "safe_get_local_fp32_param", "safe_get_local_grad",
@@ -33,13 +35,13 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
     """Under fp16 it has the loss scale, as in DeepSpeed."""
-    return None if param.grad is None else param.grad.to(torch.float32, copy=True)
+    return None if param.grad is None else param.grad.to(torch.float32) * loss_scale_of(param)
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
-    value = value.detach().reshape(param.shape).to(param.device)
+    value = value.detach().reshape(param.shape).to(param.device, torch.float32) / loss_scale_of(param)
     if param.grad is None:
-        param.grad = value.to(param.dtype, copy=True)
+        param.grad = value.to(param.dtype)
     else:
         param.grad.copy_(value)
 

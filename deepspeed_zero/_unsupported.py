@@ -4,8 +4,6 @@ import functools
 import re
 from typing import Any, NoReturn
 
-from zero_core import ZeroError
-
 _INSTEAD = {  # by a pattern in the dotted name, in lower case
     "pipe|layerspec": "Build the model as an ordinary nn.Module: stage 3 shards it over the ranks.",
     "moe": "Use an ordinary mixture of experts, such as those of transformers. Ranks may run different experts.",
@@ -24,6 +22,8 @@ class _Unsupported(type):
     _deepspeed_name: str
 
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        from zero_core import ZeroError  # only now, since the launcher has no need of torch yet
+
         name = cls._deepspeed_name
         instead = next((text for pattern, text in _INSTEAD.items() if re.search(pattern, name.lower())), _OTHERWISE)
         raise ZeroError(f"plain-zero stands in for DeepSpeed here, and has no deepspeed.{name}. {instead}")

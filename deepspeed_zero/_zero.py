@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,12 +28,29 @@ def is_zero_param(parameter: Any) -> bool:
     return False
 
 
+class _SameAs:
+    """An attribute of every parameter, which real DeepSpeed could still set on one."""
+
+    def __init__(self, read: Callable[[Tensor], Any]) -> None:
+        self._read = read
+
+    def __get__(self, param: Tensor | None, cls: type) -> Any:
+        return self if param is None else self._read(param)
+
+
+def give_parameters_their_ds_sizes() -> None:
+    """Some scripts read these two whenever the stage is 3, without a look at `ds_id`."""
+    nn.Parameter.ds_shape = _SameAs(lambda param: param.shape)  # type: ignore[attr-defined]
+    nn.Parameter.ds_numel = _SameAs(lambda param: param.numel())  # type: ignore[attr-defined]
+
+
 class Init(contextlib.ContextDecorator):
     """The model is built whole, and `initialize` shards it."""
 
     def __init__(self, module: nn.Module | None = None, *args: Any, enabled: bool = True, **options: Any) -> None:
         if enabled:
             init_distributed()
+            give_parameters_their_ds_sizes()
 
     def __enter__(self) -> "Init":
         return self
@@ -62,7 +79,8 @@ class GatheredParameters:
         with adapter.keeping_gathered(self.params):
             yield  # An error skips the broadcast: the other ranks may never come, and to wait would hide it.
             if self.modifier_rank is not None and self.params:
-                adapter.broadcast_weights(self.params, self.modifier_rank)
+                label = f"the end of GatheredParameters(modifier_rank={self.modifier_rank})"
+                adapter.broadcast_weights(self.params, self.modifier_rank, label)
 
     def __enter__(self) -> None:
         self._blocks.append(self._block())

@@ -1,4 +1,4 @@
-"""The optimizer that `initialize` returns. As in DeepSpeed, its `step` unscales, clips, updates and zeroes."""
+"""The optimizer that `initialize` returns. As in DeepSpeed, its `step` clips, updates and zeroes."""
 
 import logging
 from collections.abc import Callable
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zero_core import ZeroError, adapter
+from zero_core import adapter
 
 from ._config import DeepSpeedConfig
-from ._logging import log_dist
+from ._logging import log_dist, logger
 from ._scaling import GradientScale
 
 
@@ -25,7 +25,14 @@ class _LossScalerView:
     def cur_scale(self) -> float:
         return self._scale.current
 
-    loss_scale = cur_scale
+    @cur_scale.setter
+    def cur_scale(self, value: float) -> None:
+        if self._scale.scaler is not None:
+            self._scale.scaler.load_state_dict(self._scale.scaler.state_dict() | {"scale": float(value)})
+
+    @property
+    def loss_scale(self) -> float:
+        return self.cur_scale
 
 
 class ZeroOptimizer(Optimizer):
@@ -44,6 +51,7 @@ class ZeroOptimizer(Optimizer):
         self._skips_overflow = _skips_overflow(config)
         self._scale = scale
         self._accumulated: dict[Tensor, Tensor] = {}  # the gradients of the earlier micro-steps
+        self._zeroed: dict[Tensor, Tensor] = {}  # those that the script has zeroed since the last pass
 
     def __getattr__(self, name: str) -> Any:
         """This gives `param_groups`, `state`, `defaults` and the hooks."""
@@ -79,6 +87,21 @@ class ZeroOptimizer(Optimizer):
     def dynamic_loss_scale(self) -> bool:
         return self._scale.scaler is not None and not self._scale.scaler.fixed_scale
 
+    def get_lr(self) -> float:
+        return self.param_groups[0]["lr"]
+
+    def set_lr(self, lr: float) -> None:
+        for group in self.param_groups:
+            group["lr"] = lr
+
+    @staticmethod
+    def offload_states(*args: Any, **kwargs: Any) -> None:
+        logger.warning_once("offload_states() frees nothing here. To keep state off the GPU, use offload_optimizer.")
+
+    @staticmethod
+    def reload_states(non_blocking: bool = False) -> None:
+        """`offload_states` has moved nothing."""
+
     def refresh_fp32_params(self) -> None:
         """Nothing is left to do: what a script writes to the weights reaches the masters by itself."""
 
@@ -87,71 +110,67 @@ class ZeroOptimizer(Optimizer):
     def _params(self) -> list[Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
 
-    # Between the micro-steps of one update
+    def _grads(self) -> dict[Tensor, Tensor]:
+        return {param: grad for param in self._params() if (grad := param.grad) is not None}
+
+    # DeepSpeed keeps gradients out of the reach of `zero_grad`, so its scripts may call that where it would do harm.
 
     def keep_accumulated(self) -> None:
-        """DeepSpeed accumulates out of the reach of `zero_grad`, so its scripts may call that at each micro-step."""
+        """After a micro-step that is not the last. If these are set to None, they are put back."""
         if self._stage > 0:
-            self._accumulated = {param: param.grad for param in self._params() if param.grad is not None}
-
-    def restore_accumulated(self) -> None:
-        for param, grad in self._accumulated.items():
-            if param.grad is None:
-                param.grad = grad
+            self._accumulated = self._grads()
 
     def forget_accumulated(self) -> None:
         self._accumulated = {}
 
-    @property
-    def is_accumulating(self) -> bool:
+    def before_pass(self) -> None:
+        self._zeroed = {}
+        _put_back(self._accumulated)
+
+    def spares_gradients(self) -> bool:
+        """For a `zero_grad` that does nothing in DeepSpeed. False if this one may zero after all.
+
+        That is so outside an accumulation, to clear what another model's backward has left. If `step` comes next, and
+        not a new pass, the gradients are put back.
+        """
+        if not self._accumulated:
+            self._zeroed |= self._grads()
         return bool(self._accumulated)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if not (self.is_accumulating and self._stage == 2):  # At its other stages, this one does reach them.
-            self._zero(set_to_none)
-
-    def _zero(self, set_to_none: bool = True) -> None:
-        self.forget_accumulated()
-        self.optimizer.zero_grad(set_to_none)
-        self._scale.reset()
+        if self._stage != 2 or not self.spares_gradients():  # At its other stages, this one does reach them.
+            self.forget_accumulated()
+            self.optimizer.zero_grad(set_to_none or self._stage == 2)
 
     # The update
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         loss = None if closure is None else torch.enable_grad()(closure)()
-        self.restore_accumulated()
-        scale, uses_scaler = self._agreed_scale()
-        grads = [param.grad for param in self._params() if param.grad is not None]
-        norm = self._global_grad_norm = nn.utils.get_total_norm(grads) / scale
+        _put_back(self._accumulated | self._zeroed)
+        # A rank that ran no backward gets its shards of the others' gradients here.
+        was_scaled = any(adapter.meet(self._module, "step() of a DeepSpeed engine", self._scale.was_used))
+        grads = list(self._grads().values())
+        norm = self._global_grad_norm = nn.utils.get_total_norm(grads)
         self.overflow = self._skips_overflow and not bool(norm.isfinite())
         if self.overflow:
-            log_dist(
-                f"The gradients overflowed at loss scale {scale:g}, so this step is skipped.", [0], logging.WARNING
-            )
+            log_dist(f"The gradients overflowed at loss scale {self.cur_scale:g}: no update.", [0], logging.WARNING)
         else:
-            self._unscale_and_clip(grads, norm, scale)
+            if self.clip_grad > 0:
+                nn.utils.clip_grads_with_norm_(self._params(), self.clip_grad, norm)
             self.optimizer.step()
-        self._zero()
-        if uses_scaler and self._scale.scaler is not None:
+
+        self.optimizer.zero_grad()
+        self._accumulated, self._zeroed = {}, {}
+        self._scale.was_used = False
+        if was_scaled and self._scale.scaler is not None:
             self._scale.scaler.record(self.overflow)
         return loss
 
-    def _agreed_scale(self) -> tuple[float, bool]:
-        """A rank that ran no backward learns it here from the others, and gets its shards of their gradients."""
-        own = None if self._scale.of_gradients is None else (self._scale.of_gradients, self._scale.uses_scaler)
-        scales = set(filter(None, adapter.meet(self._module, "step() of a DeepSpeed engine", own)))
-        if len({scale for scale, _ in scales}) > 1:
-            raise ZeroError(
-                "Some ranks began this step with engine.backward(), which scales the loss, and others with a native "
-                "backward(), which does not. Use the same on every rank."
-            )
-        return max(scales, default=(1.0, False))
 
-    def _unscale_and_clip(self, grads: list[Tensor], norm: Tensor, scale: float) -> None:
-        if not grads or not (self.clip_grad or scale != 1):
-            return
-        factor = (self.clip_grad / (norm + 1e-6)).clamp(max=1) if self.clip_grad else torch.ones_like(norm)
-        torch._foreach_mul_(grads, factor / scale)
+def _put_back(grads: dict[Tensor, Tensor]) -> None:
+    for param, grad in grads.items():
+        if param.grad is None:
+            param.grad = grad
 
 
 def _skips_overflow(config: DeepSpeedConfig) -> bool:

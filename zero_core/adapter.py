@@ -52,42 +52,12 @@ from .config import ZeroConfig
 from .engine import Engine
 
 __all__ = [
-    "Checkpoint",
-    "Snapshot",
-    "accumulation",
-    "add_optimizer",
-    "agreed",
-    "at_end_of_backward",
-    "backward_id",
-    "broadcast_weights",
-    "deepspeed_files",
-    "detach_if_room",
-    "empty_loss",
-    "engine_of",
-    "for_engine",
-    "holds_checkpoint",
-    "is_checkpoint",
-    "is_deepspeeds",
-    "join",
-    "keeping_gathered",
-    "make_config",
-    "master_of",
-    "meet",
-    "model_state",
-    "multiply_gradients",
-    "of_every_rank",
-    "open_checkpoint",
-    "optimizer_state_of",
-    "random_state",
-    "read_alone",
-    "read_weights",
-    "set_master",
-    "set_optimizer_state",
-    "set_random_state",
-    "snapshot",
-    "stored_state_dict",
-    "wait_for_saves",
-    "with_base",
+    "Checkpoint", "Snapshot", "accumulation", "add_optimizer", "agreed", "at_end_of_backward", "backward_id",
+    "broadcast_weights", "deepspeed_files", "detach_if_room", "empty_loss", "engine_of", "for_engine",
+    "holds_checkpoint", "is_checkpoint", "is_deepspeeds", "join", "keeping_gathered", "make_config", "master_of",
+    "meet", "model_state", "multiply_gradients", "of_every_rank", "open_checkpoint", "optimizer_state_of",
+    "random_state", "read_alone", "read_weights", "set_master", "set_optimizer_state", "set_random_state", "snapshot",
+    "stored_state_dict", "wait_for_saves", "with_base",
 ]  # fmt: skip
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -192,7 +162,10 @@ def meet(model: nn.Module, label: str, note: Any) -> list[Any]:
 
 
 def multiply_gradients(engine: Engine, factor: Callable[[], float]) -> None:
-    """From now on, each gradient that a backward adds to a parameter of the model is multiplied by `factor()`."""
+    """From now on, each gradient that a backward adds to a parameter of the model is multiplied by `factor()`.
+
+    That happens in fp32, after the gradient has travelled. The ranks' factors may differ.
+    """
     engine._params.gradient_factor = factor
 
 

@@ -123,11 +123,16 @@ def test_a_backward_that_raised_leaves_no_scale_behind():
 
 
 @pytest.mark.ranks(2)
-def test_ranks_that_scale_differently_are_told():
-    engine = start(deepspeed, 2, fp16={"enabled": True, "initial_scale_power": 5})
-    engine.backward(loss_of(engine, 0)) if dist.get_rank() else loss_of(engine, 0).backward()
-    with pytest.raises(ZeroError, match="Use the same on every rank"):
-        engine.step()
+def test_what_scripts_read_at_stage_3_without_asking_first():
+    engine = start(deepspeed, 3, fp16={"enabled": True})
+    weight = engine.module[0].weight
+    assert (weight.ds_shape, weight.ds_numel, hasattr(weight, "ds_id")) == ((4, 3), 12, False)
+    assert (engine._config.zero_config.stage, engine.zero_offload_optimizer()) == (3, None)
+    engine.optimizer.loss_scaler.cur_scale = 8
+    engine.optimizer.offload_states(include=None)
+    engine.optimizer.reload_states()
+    train(engine, range(1))
+    assert (engine.optimizer.cur_scale, engine.skipped_steps) == (8, 0)
 
 
 @pytest.mark.ranks(2)

@@ -1,6 +1,7 @@
 """Scripts for DeepSpeed's API on which DeepSpeed itself crashes or is wrong give plain PyTorch's result."""
 
 import copy
+import dataclasses
 
 import peft
 import pytest
@@ -319,6 +320,64 @@ def test_a_rank_skips_its_backward(stage, precision):
             engine.step()
 
     compare(script, stage, 3e-3 if precision else 1e-5)
+
+
+@pytest.mark.ranks(2, 3)
+@STAGES
+@pytest.mark.parametrize("offload", [False, True])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_the_script_sees_and_clips_unscaled_gradients_in_fp16(stage, offload, steps):
+    def script(job):
+        engine = job.initialize(Tower(2), steps=steps, offload=offload, **fp16(12))
+        for _ in range(2 * steps):
+            engine.backward(job.loss_of(engine))
+            if job.stage is None:
+                engine.ranks.average()
+            job.note([engine.module.head.weight.grad, nn.utils.clip_grad_norm_(engine.parameters(), 0.7)])
+            engine.step()
+
+    compare(script, stage, 3e-3)
+
+
+@pytest.mark.ranks(2, 3)
+@STAGES
+def test_ranks_that_mix_native_and_scaled_backwards(stage):
+    """The output is a dataclass, and the loss also uses a layer after the engine has returned."""
+
+    @dataclasses.dataclass
+    class Output:
+        hidden: torch.Tensor
+
+    class Model(Tower):
+        def forward(self, x):
+            return Output(self.blocks[1](self.blocks[0](x)))
+
+    def script(job):
+        engine = job.initialize(Model(2), steps=2, **fp16(10))
+        for index in range(4):
+            hidden = engine(job.rows(engine)).hidden
+            if index % job.world == job.rank:
+                engine.backward(engine.module.head(hidden).float().square().mean())
+            elif job.stage is None:  # What comes after the engine's output is not divided.
+                hidden.register_hook(lambda grad: grad / 2)
+                engine.module.head(hidden).square().mean().backward()
+            else:
+                engine.module.head(hidden).float().square().mean().backward()
+            engine.step()
+
+    compare(script, stage, 3e-3)
+
+
+@pytest.mark.ranks(2)
+@STAGES
+def test_a_batch_is_dropped_by_zeroing_after_its_backward(stage):
+    def script(job):
+        engine = job.initialize(Tower(2))
+        for index in range(4):
+            engine.backward(job.loss_of(engine))
+            engine.zero_grad() if index == 1 else engine.step()
+
+    compare(script, stage)
 
 
 @pytest.mark.ranks(2, 3)

@@ -147,6 +147,29 @@ def zeroing_the_scripts_own_optimizer(deepspeed, stage):
     return zeroing_at_each_micro_step(deepspeed, stage, "own")
 
 
+@script(2, 3)
+def zeroing_after_each_backward(deepspeed, stage):
+    engine = start(deepspeed, stage)
+    for index, is_last in enumerate([False, True, True]):
+        engine.set_gradient_accumulation_boundary(is_last)
+        engine.backward(loss_of(engine, index))
+        engine.zero_grad()
+        if is_last:
+            engine.step()
+    return weights(deepspeed, engine)
+
+
+@script(2, 3, tolerance=3e-3)
+def a_leftover_clip_and_the_gradient_in_fp16(deepspeed, stage):
+    engine = start(deepspeed, stage, fp16={"enabled": True, "initial_scale_power": 4})
+    for index in range(3):
+        engine.backward(loss_of(engine, index))
+        grad = deepspeed.utils.safe_get_full_grad(engine.module[2].bias).tolist()
+        nn.utils.clip_grad_norm_(engine.parameters(), 2.0)
+        engine.step()
+    return [weights(deepspeed, engine), grad]
+
+
 @script(0, 2, 3)
 def stepping_the_returned_optimizer(deepspeed, stage):
     engine, optimizer, _, _ = deepspeed.initialize(model=net(), config=config(stage, gradient_clipping=0.2))

@@ -21,7 +21,7 @@ def in_backward() -> bool:
     return backward_id() != -1
 
 
-def at_end_of_backward(callback: Callable[[], None]) -> None:
+def at_end_of_backward(callback: Callable[[], Any]) -> None:
     """Runs when the current backward ends without an error. A reentrant segment counts as a backward of its own."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 

@@ -35,21 +35,26 @@ class GradAccumulator:
         self._lock = threading.RLock()  # Autograd has a thread for each device.
         self._references_if_unshared = torch_autograd.references_of_new_gradients()
 
-    def on_gradient(self, zparam: ZeroParam, grads: tuple[Any]) -> bool:
-        """Called by the parameter's hook. False leaves the gradient to torch, and the end of backward picks it up."""
+    def on_gradient(self, zparam: ZeroParam, grads: tuple[Any], factor: float) -> bool:
+        """Called by the parameter's hook, to add `factor` times the gradient.
+
+        False leaves the gradient to torch, and the end of backward picks it up.
+        """
         with self._lock, no_torch_overrides():
             is_unshared = zparam.trainable and torch_autograd.references(grads) in self._references_if_unshared
-            return (is_unshared and self._try_take_without_copy(zparam, grads[0])) or self._take(zparam, grads[0])
+            if is_unshared and self._try_take_without_copy(zparam, grads[0], factor):
+                return True
+            return self._take(zparam, grads[0], factor)
 
-    def _try_take_without_copy(self, zparam: ZeroParam, grad: Tensor) -> bool:
+    def _try_take_without_copy(self, zparam: ZeroParam, grad: Tensor, factor: float) -> bool:
         """The fast path, for a gradient that nothing else holds. False if anything is unusual: `_take` handles that."""
         param, model = zparam.param, zparam.model
         if not param.requires_grad or grad.requires_grad or (model.no_sync and model.holds_gradients):
             return False
         self.reached[model] = None
         self._expect_end()
-        staging = self._staging_for(zparam)
-        expected_grad = staging.expected.get(zparam)
+        staging = self._staging_for(zparam, factor)
+        expected_grad = staging.expected.get(zparam) if factor == staging.factor else None
         if expected_grad is None or expected_grad.shard.unsent is not None or not staging.stream.is_current():
             return False
         if (present := grad_of(param)) is not expected_grad:
@@ -61,7 +66,7 @@ class GradAccumulator:
         self._reducer.enqueue(staging, zparam, shard, grad)
         return True
 
-    def _take(self, zparam: ZeroParam, grad: Tensor | None) -> bool:
+    def _take(self, zparam: ZeroParam, grad: Tensor | None, factor: float) -> bool:
         keeps_graph = grad is not None and grad.requires_grad and torch.is_grad_enabled()
         with self._lock, internal():
             self.reached[zparam.model] = None
@@ -82,9 +87,9 @@ class GradAccumulator:
             shard = self.claim(zparam)
             with self._reducer.on_stream(shard.device):
                 if zparam.model.holds_gradients:
-                    self.hold(zparam, shard, grad)
+                    self.hold(zparam, shard, grad if factor == 1 else grad.to(shard.dtype) * factor)
                 else:
-                    self._send(zparam, shard, grad)
+                    self._send(zparam, shard, grad, factor)
             return True
 
     def catch_stray(self, shard: GradShard, grad: Tensor) -> bool:
@@ -96,7 +101,8 @@ class GradAccumulator:
         if zparam is None or live_shard(zparam) is not shard:
             return False
         zparam.hook_autograd()
-        return self._take(zparam, grad)
+        factor = zparam.model.gradient_factor
+        return self._take(zparam, grad, 1.0 if factor is None else factor())
 
     def claim(self, zparam: ZeroParam, contributes: bool = True) -> GradShard:
         """The shard behind `.grad`, made if need be. A plain tensor there is this rank's contribution to the mean."""
@@ -129,15 +135,15 @@ class GradAccumulator:
             elif also_in_no_sync or not zparam.model.holds_gradients:
                 del self.held[zparam]
                 with self._reducer.on_stream(shard.device):
-                    self._send(zparam, shard, None)
+                    self._send(zparam, shard, None, 1.0)
 
-    def _send(self, zparam: ZeroParam, shard: GradShard, grad: Tensor | None) -> None:
-        staging = self._staging_for(zparam)
+    def _send(self, zparam: ZeroParam, shard: GradShard, grad: Tensor | None, factor: float) -> None:
+        staging = self._staging_for(zparam, factor)
         self.arrived[zparam] = shard
-        self._reducer.enqueue_sum(staging, zparam, shard, grad)
+        self._reducer.enqueue_sum(staging, zparam, shard, grad, factor)
 
-    def _staging_for(self, zparam: ZeroParam) -> Staging:
-        return self._reducer.staged.get(zparam.bucket) or self._reducer.open(zparam, self.arrived)  # type: ignore[arg-type]
+    def _staging_for(self, zparam: ZeroParam, factor: float) -> Staging:
+        return self._reducer.staged.get(zparam.bucket) or self._reducer.open(zparam, self.arrived, factor)  # type: ignore[arg-type]
 
 
 def _refuse_unsupported(zparam: ZeroParam, grad: Tensor, keeps_graph: bool) -> None:

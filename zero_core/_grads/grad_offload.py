@@ -50,8 +50,10 @@ class GradOffload:
     def memory_of(self, bucket: Bucket) -> list[Tensor | None]:
         return [each.block for each in self._destinations[bucket].blocks] if bucket in self._destinations else []
 
-    def add(self, bucket: Bucket, mean: Tensor, shards: list[GradShard], first_dtype: torch.dtype) -> None:
-        """Adds this rank's part of a reduced bucket to its local shards."""
+    def add(
+        self, bucket: Bucket, mean: Tensor, shards: list[GradShard], first_dtype: torch.dtype, factor: Tensor | None
+    ) -> None:
+        """Adds this rank's part of a reduced bucket, times `factor`, to its local shards."""
         if bucket not in self._destinations:
             self._destinations[bucket] = _Destination([ReusableBlock() for _ in shards])
         destination, stream = self._destinations[bucket], next(self._streams)
@@ -64,11 +66,12 @@ class GradOffload:
 
         with stream.after(Event(self._device), destination.arrived):
             parts = bucket.layout.split_shard(stream.keep(mean))
-            totals = [_total(shard, part, first_dtype, stream) for shard, part in zip(shards, parts)]
+            totals = [_total(shard, part, first_dtype, factor, stream) for shard, part in zip(shards, parts)]
             norms = zero_kernels.norms(totals, [None] * len(totals)).split(1)
             measured = Event(self._device)
             for shard, total, block in zip(shards, totals, destination.blocks):
-                shard.local = shard.factor = None  # The block can be used again only once nothing holds it.
+                shard.factor = factor if shard.local is None else None  # A sum has had it applied.
+                shard.local = None  # The block can be used again only once nothing holds it.
                 shard.local = block.take(len(total), total.dtype, self._device)
                 # It goes in batches, because a read of the clip factor has to wait for the copy that is under way.
                 for span in layout.batches(len(total)):
@@ -81,10 +84,12 @@ class GradOffload:
             shard.offloaded = Offloaded(stream.last, norm, measured)
 
 
-def _total(shard: GradShard, part: Tensor, first_dtype: torch.dtype, stream: CopyStream) -> Tensor:
+def _total(
+    shard: GradShard, part: Tensor, first_dtype: torch.dtype, factor: Tensor | None, stream: CopyStream
+) -> Tensor:
     if shard.local is None:
         return part.to(first_dtype)
     total = stream.fetch(shard.local).to(shard.dtype)
     if shard.factor is not None:
         total.mul_(stream.keep(shard.factor))
-    return total.add_(part)
+    return total.add_(part) if factor is None else total.addcmul_(part, stream.keep(factor))

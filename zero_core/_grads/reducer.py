@@ -6,6 +6,9 @@
 
 A bucket is launched when all that it expects has come, when too many bytes wait, or at the end of backward. What comes
 later is one more contribution, so a wrong expectation costs only time.
+
+An adapter may give gradients a *factor*, such as the inverse of a loss scale. It is applied after the reduction and in
+fp32, since in 16 bits the product might vanish.
 """
 
 from collections import deque
@@ -37,6 +40,7 @@ class Staging:
     # here selects the slow path. `open` fills it once for the bucket, which is quicker than a lookup in each hook.
     expected: dict[ZeroParam, ShardedTensor | None]
     stream: ComputeStream
+    factor: float  # for all of them
     unreduced: dict[ZeroParam, tuple[GradShard, Tensor]] = field(default_factory=dict)
     in_sum_dtype: bool = False  # True if it holds a sum of gradients, which must travel in at least fp32.
 
@@ -46,6 +50,7 @@ class _InFlight(NamedTuple):
     bucket: Bucket
     shards: list[GradShard]
     first_dtype: torch.dtype  # in which the first gradient after zeroing is kept
+    factor: float
 
 
 class GradReducer:
@@ -61,7 +66,7 @@ class GradReducer:
     def on_stream(self, device: torch.device) -> AbstractContextManager:
         return self._streams[device].entered()
 
-    def open(self, first: ZeroParam, arrived: Container[ZeroParam]) -> Staging:
+    def open(self, first: ZeroParam, arrived: Container[ZeroParam], factor: float) -> Staging:
         """For the bucket of a parameter whose gradient has just come. Those in `arrived` have had theirs already."""
         bucket = first.home
         expected: dict[ZeroParam, ShardedTensor | None] = {}
@@ -78,7 +83,7 @@ class GradReducer:
                 else:
                     shard = live_shard(zparam)
                     expected[zparam] = zparam.param.grad if shard and not shard.aliases else None  # type: ignore[assignment]
-        self.staged[bucket] = staging = Staging(expected, self._streams[bucket.kind.device])
+        self.staged[bucket] = staging = Staging(expected, self._streams[bucket.kind.device], factor)
         return staging
 
     def enqueue(self, staging: Staging, zparam: ZeroParam, shard: GradShard, whole: Tensor) -> None:
@@ -86,13 +91,20 @@ class GradReducer:
         staging.unreduced[zparam] = (shard, whole)
         staging.expected.pop(zparam, None)
         if not staging.expected:
-            zparam.home.request_reduce(staging.in_sum_dtype)
+            zparam.home.request_reduce(staging.in_sum_dtype, staging.factor)
 
-    def enqueue_sum(self, staging: Staging, zparam: ZeroParam, shard: GradShard, grad: Tensor | None) -> None:
+    def enqueue_sum(
+        self, staging: Staging, zparam: ZeroParam, shard: GradShard, grad: Tensor | None, factor: float
+    ) -> None:
         """Enqueues `grad`, which others may hold, plus what is staged or unsent for the same shard, which is ours."""
         staged_for, earlier = staging.unreduced.get(zparam, (None, None))
+        if shard.unsent is not None and staging.factor != 1:
+            shard.unsent.div_(staging.factor)
+        is_rescaled = grad is not None and factor != staging.factor
+        if grad is not None and is_rescaled:
+            grad = grad.to(shard.dtype) * (factor / staging.factor)
         parts = [part for part in (shard.unsent, earlier if staged_for is shard else None, grad) if part is not None]
-        is_sum = len(parts) > 1 or shard.unsent is not None
+        is_sum = len(parts) > 1 or shard.unsent is not None or is_rescaled
         if is_sum and _travel_dtype(zparam.home, in_sum_dtype=False) != shard.dtype:
             staging.in_sum_dtype = True
         whole = parts[0].to(shard.dtype if is_sum else parts[0].dtype, copy=parts[0] is grad)
@@ -105,17 +117,16 @@ class GradReducer:
         """Reduces the largest staged buckets. One that waits for an idle parameter goes without it."""
         while sum(bucket.nbytes for bucket in self.staged) > keep_bytes:
             largest = max(self.staged, key=lambda bucket: bucket.nbytes)
-            largest.request_reduce(self.staged[largest].in_sum_dtype)
+            largest.request_reduce(self.staged[largest].in_sum_dtype, self.staged[largest].factor)
 
-    def launch(self, bucket: Bucket[ZeroParam], in_sum_dtype: bool) -> None:
+    def launch(self, bucket: Bucket[ZeroParam], in_sum_dtype: bool, factor: float) -> None:
         """Reduces what this rank has for the bucket, or zeros. All ranks call it, through `Bucket.reduce`."""
         model, dtype = bucket.members[0].model, _travel_dtype(bucket, in_sum_dtype)
         with self.on_stream(bucket.kind.device):
             self._make_room(model.bucket_bytes)
             staging, staged = self.staged.get(bucket), {}
-            if staging is not None and (
-                in_sum_dtype or not staging.in_sum_dtype
-            ):  # A sum is never rounded: it waits for its request.
+            # What has another factor waits for this rank's own request. So does a sum, which is never rounded.
+            if staging is not None and staging.factor == factor and (in_sum_dtype or not staging.in_sum_dtype):
                 staged = self.staged.pop(bucket).unreduced
             self.serial += 1
             shards, wholes = [], []
@@ -127,7 +138,8 @@ class GradReducer:
                 wholes.append(whole if staged_for is shard else None)  # Otherwise it has been zeroed since.
             flat = bucket.layout.join(wholes, dtype, bucket.kind.device)
             pending = self._comm.reduce_scatter(flat, in_its_dtype=model.config.reduce_dtype is not None)
-            self._in_flight.append(_InFlight(pending, bucket, shards, torch.promote_types(dtype, bucket.kind.dtype)))
+            first_dtype = torch.promote_types(dtype, bucket.kind.dtype)
+            self._in_flight.append(_InFlight(pending, bucket, shards, first_dtype, factor))
 
     def _make_room(self, bucket_bytes: float) -> None:
         """Beside the next reduction, one more of the usual size may be in flight."""
@@ -138,10 +150,12 @@ class GradReducer:
             reduction.pending.launch_follow_up()
 
     def _collect(self, reduction: _InFlight) -> None:
-        pending, bucket, shards, first_dtype = reduction
+        pending, bucket, shards, first_dtype, factor = reduction
         mean = pending.wait()
+        # A first gradient keeps its factor beside it, as it does that of a clip, and the update applies both.
+        noted = None if factor == 1 else torch.full((), factor, dtype=torch.float32, device=mean.device)
         if bucket.kind.offloaded:
-            self._offloads[bucket.kind.device].add(bucket, mean, shards, first_dtype)
+            self._offloads[bucket.kind.device].add(bucket, mean, shards, first_dtype, noted)
             return
         all_first = all(shard.local is None for shard in shards)  # Only then may views keep the whole buffer alive.
         if all_first:
@@ -150,10 +164,10 @@ class GradReducer:
         for shard, part in zip(shards, bucket.layout.split_shard(mean)):
             if shard.local is None:
                 shard.local = part if all_first else part.to(first_dtype, copy=True)
-                shard.factor = None
+                shard.factor = noted
             else:
                 sums.append(shard.values())
-                addends.append(part)
+                addends.append(part if factor == 1 else part.to(shard.dtype) * factor)
         if sums:
             torch_tensors.foreach_add_(sums, addends)
 

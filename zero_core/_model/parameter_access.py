@@ -81,8 +81,8 @@ def of_every_rank(param: Tensor, tensor: Tensor) -> Tensor:
         return services.comm.stack(tensor.to(param.device))
 
 
-def broadcast_weights(params: Sequence[Tensor], source: int) -> None:
-    """Gives every rank the values that rank `source` has. Every rank calls it."""
+def broadcast_weights(params: Sequence[Tensor], source: int, label: str) -> None:
+    """Gives every rank the values that rank `source` has. Every rank calls it; `label` is for the error if not."""
     services = _services_of(params[0])
     comm = services.comm
     if not 0 <= source < comm.world:
@@ -93,7 +93,7 @@ def broadcast_weights(params: Sequence[Tensor], source: int) -> None:
         # To read a stage-3 weight is a request, so all reads come before the meeting and all writes after the sending.
         values = [param.detach().clone(memory_format=torch.contiguous_format) for param in batch]
         outline = [(tuple(value.shape), str(value.dtype)) for value in values]
-        if any(theirs != outline for theirs in services.coordinator.meet("broadcasting weights", outline)):
+        if any(theirs != outline for theirs in services.coordinator.meet(label, outline)):
             raise ZeroError(
                 f"The ranks are to take rank {source}'s weights, but theirs differ in number, shape or dtype. Name the "
                 "same parameters on every rank, and resize or cast them on every rank."

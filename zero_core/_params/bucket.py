@@ -59,7 +59,7 @@ class Bucket(Generic[M]):
         members: list[M],
         values: list[Tensor],
         coordinator: Coordinator,
-        on_reduce: Callable[["Bucket[M]", bool], None],
+        on_reduce: Callable[["Bucket[M]", bool, float], None],
         copy_stream: CopyStream | None,
     ) -> None:
         """Takes rank 0's `values`, and empties that list. All ranks call it. A streamed one needs `copy_stream`."""
@@ -197,15 +197,15 @@ class Bucket(Generic[M]):
 
     # Reducing
 
-    def request_reduce(self, in_sum_dtype: bool) -> None:
-        self._coordinator.request(Phase.BACKWARD, self.reduce, in_sum_dtype)
+    def request_reduce(self, in_sum_dtype: bool, factor: float) -> None:
+        self._coordinator.request(Phase.BACKWARD, self.reduce, in_sum_dtype, factor)
 
-    def reduce(self, in_sum_dtype: bool) -> None:
+    def reduce(self, in_sum_dtype: bool, factor: float) -> None:
         """A request. Calls `GradReducer.launch`, which `Placer` has passed in.
 
         Requests of one phase are ordered by their target, so gathers and reductions both target the bucket.
         """
-        self._on_reduce(self, in_sum_dtype)
+        self._on_reduce(self, in_sum_dtype, factor)
 
     # Reading at full precision
 

@@ -24,7 +24,7 @@ class ModelParams:
         module: nn.Module,
         config: ZeroConfig,
         bucket_bytes: float,
-        on_gradient: Callable[[ZeroParam, tuple], bool],
+        on_gradient: Callable[[ZeroParam, tuple, float], bool],
         request_relayout: Callable[[], None],
     ) -> None:
         self.module = module

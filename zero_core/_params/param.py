@@ -267,7 +267,7 @@ def _on_gradient(key: int, grads: tuple[Tensor | None]) -> tuple[Tensor | None] 
     if zparam is None:
         return None
     model = zparam.model
-    if model.gradient_factor is not None and grads[0] is not None:
-        factor = model.gradient_factor()
-        grads = grads if factor == 1 else (grads[0] * factor,)
-    return (None,) if model.on_gradient(zparam, grads) else grads
+    factor = 1.0 if model.gradient_factor is None else model.gradient_factor()
+    if model.on_gradient(zparam, grads, factor):
+        return (None,)
+    return None if factor == 1 or grads[0] is None else (grads[0] * factor,)

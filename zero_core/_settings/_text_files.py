@@ -64,8 +64,8 @@ class _Decoder(hjson.HjsonDecoder):
         self._read_as_json = json.JSONDecoder(parse_int=_parse_int).raw_decode
         self.parse_tfnns = self._parse_unquoted
         self.parse_mlstring = self._read_as_json
-        self.parse_object = _allowing_a_lone_comma(self.parse_object)
-        self.parse_array = _allowing_a_lone_comma(self.parse_array)
+        self.parse_object = _allowing_a_lone_comma(hjson.decoder.JSONObject)
+        self.parse_array = _allowing_a_lone_comma(hjson.decoder.JSONArray)
         self.scan_once, _ = hjson.decoder.make_scanner(self)
 
     def _parse_unquoted(self, _: Any, text: str, start: int) -> tuple[Any, int]:
