@@ -40,7 +40,6 @@ def free_port():
 def _serve(rank, world, port, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", PLAIN_ZERO_LOG="warning")
-    torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):  # spares the reference's collectives the spinning of gloo's threads
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if DEVICE == "cuda":  # NCCL lets ranks share a GPU if it takes them for different hosts
@@ -55,6 +54,7 @@ def _serve(rank, world, port, pipe):
         faulthandler.dump_traceback_later(TIMEOUT - 2)
         try:
             torch.manual_seed(0)
+            torch.set_num_threads(1)  # Lightning raises it on a machine with more cores than ranks.
             getattr(importlib.import_module(module), name)(**arguments)
             gc.collect()
             pipe.send(None)
