@@ -113,8 +113,11 @@ def _export_defaults_of_plugins(settings: dict[str, Any]) -> None:
     if settings["deepspeed"]:
         config = ZeroConfig(**deepspeed_files.read(settings["deepspeed"], settings["source"], quiet=True))
         os.environ["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = str(config.stage)
-        os.environ["ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE"] = "cpu" if config.offload_optimizer else "none"
-        os.environ["ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE"] = "cpu" if config.offload_params else "none"
+        offloads = ("OPTIMIZER", config.offload_optimizer, "state"), ("PARAM", config.offload_params, "weights")
+        for name, is_offloaded, kind in offloads:
+            device = "nvme" if config.offload_path and kind not in config.sections.in_memory else "cpu"
+            os.environ[f"ACCELERATE_DEEPSPEED_OFFLOAD_{name}_DEVICE"] = device if is_offloaded else "none"
+            os.environ[f"ACCELERATE_DEEPSPEED_OFFLOAD_{name}_NVME_PATH"] = str(config.offload_path or "none")
 
 
 def _normalised(tree: dict[str, Any], path: Any) -> dict[str, Any]:

@@ -26,13 +26,15 @@ _TRANSLATED = {
     "zero_stage": ("zero_optimization", "stage"),
     "offload_optimizer_device": ("zero_optimization", "offload_optimizer", "device"),
     "offload_param_device": ("zero_optimization", "offload_param", "device"),
+    "offload_optimizer_nvme_path": ("zero_optimization", "offload_optimizer", "nvme_path"),
+    "offload_param_nvme_path": ("zero_optimization", "offload_param", "nvme_path"),
     "gradient_accumulation_steps": ("gradient_accumulation_steps",),
     "gradient_clipping": ("gradient_clipping",),
 }
-_NOT_NEEDED = """zero3_init_flag zero3_save_16bit_model offload_optimizer_nvme_path offload_param_nvme_path
+_NOT_NEEDED = """zero3_init_flag zero3_save_16bit_model
 deepspeed_multinode_launcher deepspeed_hostfile deepspeed_exclusion_filter deepspeed_inclusion_filter
 deepspeed_moe_layer_cls_names mixed_precision""".split()
-_MUST_AGREE = """stage offload_optimizer offload_params offload_fraction gradient_clipping
+_MUST_AGREE = """stage offload_optimizer offload_params offload_fraction offload_path gradient_clipping
 gradient_accumulation_steps""".split()
 FLAGS = (*_TRANSLATED, "deepspeed_config_file")
 
@@ -55,9 +57,10 @@ class ZeroPlugin:
         self._has_config = config is not None
         self.async_checkpoints = async_checkpoints
         self.adapter_only = adapter_only
-        # The script's offload_params or offload_fraction may be valid only with the launcher's stage or offloading.
+        # The script's settings may be valid only with the launcher's stage or offloading.
         launched = {} if self._has_config else _launched_fields(stage or 0, quiet=True)
-        implied = {name: launched[name] for name in ("stage", "offload_optimizer") if name in launched}
+        needed = ("stage", "offload_optimizer", "offload_params", "offload_path")
+        implied = {name: launched[name] for name in needed if name in launched}
         self.config = adapter.make_config(config, **implied | self._settings)
 
     def _resolved(self) -> ZeroConfig:
@@ -133,7 +136,8 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
         deepspeed = {"zero_optimization": {"stage": "auto"}}
 
     for name, (*parents, key) in _TRANSLATED.items():
-        value = deepspeed_files.typed(section.get(name))
+        read = deepspeed_files.path_or_none if key == "nvme_path" else deepspeed_files.typed
+        value = read(section.get(name))
         if value in (None, "auto"):
             continue
         if parents and isinstance(old_form := deepspeed_files.typed(deepspeed.get("zero_optimization")), bool):
@@ -145,7 +149,7 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
             node = node[parent]
             if not isinstance(node, dict):
                 raise ValueError(f"{found}: {parent} must be an object in braces, not {node!r:.60}.")
-        in_file = deepspeed_files.typed(node.get(key))
+        in_file = read(node.get(key))
         node[key] = adapter.agreed(name, None if in_file == "auto" else in_file, file, value, launcher)
     return {
         "deepspeed": deepspeed,

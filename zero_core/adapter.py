@@ -87,7 +87,11 @@ def for_engine(config: ZeroConfig, precision: str | None, device: torch.device, 
         broadcast_buffers=config.broadcast_buffers is not False,
         gradient_clipping=None,
         gradient_accumulation_steps=None,
-        sections=Sections(skips_overflow=config.sections.skips_overflow, autocast=autocast and precision in _DTYPES),
+        sections=Sections(
+            skips_overflow=config.sections.skips_overflow,
+            in_memory=config.sections.in_memory,
+            autocast=autocast and precision in _DTYPES,
+        ),
     )
 
 

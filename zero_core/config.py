@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,10 @@ def _is_float_dtype(dtype: torch.dtype | None) -> bool:
     return dtype in (None, torch.float32, torch.bfloat16, torch.float16)
 
 
+def _is_usable_path(path: str | os.PathLike | None) -> bool:
+    return path is None or (isinstance(path, str) and path.strip() != "" and "\0" not in path)
+
+
 def _is_usable_mesh(mesh: DeviceMesh | tuple[int, int] | None) -> bool:
     if isinstance(mesh, tuple):
         replicas, shards = mesh
@@ -35,6 +39,7 @@ _Fraction = Annotated[int | float, Interval(ge=0, le=1), "a number from 0 to 1"]
 _Dtype = Annotated[
     torch.dtype | None, Predicate(_is_float_dtype), "None, torch.float32, torch.bfloat16 or torch.float16"
 ]
+_Path = Annotated[str | os.PathLike | None, Predicate(_is_usable_path), "None or the path of a folder"]
 _Group = Annotated[dist.ProcessGroup | None, "None or a process group that this rank belongs to"]
 _Mesh = Annotated[
     DeviceMesh | tuple[int, int] | None,
@@ -56,6 +61,8 @@ class ZeroConfig:
     offload_optimizer: _Flag = False
     offload_params: _Flag = False
     offload_fraction: _Fraction = 1.0
+    offload_path: _Path = None
+    offload_host_gb: Annotated[Annotated[int | float, Ge(0)] | Literal["auto"], 'a number of at least 0, or "auto"'] = 0
     process_group: _Group = None
     device_mesh: _Mesh = None
     device: Annotated[torch.device | str | None, "None or a device, such as 'cuda'"] = None
@@ -79,7 +86,9 @@ class ZeroConfig:
                 object.__setattr__(self, name, tuple(getattr(self, name)))
         for name in ("offload_optimizer", "offload_params"):
             if getattr(self, name) == "nvme":
-                raise self._invalid(name, "True (CPU memory) or False: NVMe is not supported")
+                raise self._invalid(name, "True or False (for NVMe, add offload_path)")
+        if isinstance(self.offload_path, os.PathLike):
+            object.__setattr__(self, "offload_path", os.fspath(self.offload_path))
 
         for name, declared in ZeroConfig.__annotations__.items():
             if name in ("sections", "source"):
@@ -93,6 +102,10 @@ class ZeroConfig:
             raise self._invalid("offload_fraction", "1 unless offload_optimizer=True")
         if self.offload_params and self.stage != 3:
             raise self._invalid("offload_params", "False below stage 3")
+        if self.offload_path and not (self.offload_optimizer or self.offload_params):
+            raise self._invalid("offload_path", "None unless offload_optimizer or offload_params is True")
+        if self.offload_host_gb and not self.offload_path:
+            raise self._invalid("offload_host_gb", "0 without an offload_path")
 
     @classmethod
     def from_deepspeed(cls, config: str | os.PathLike | Mapping[str, Any]) -> "ZeroConfig":

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._base.errors import ZeroError, announce
-from ._model import admission, preparation
+from ._model import admission, preparation, room
 from ._model.memory import Memory
 from ._model.services import services_for
 from ._model.sharded_model import ShardedModel
@@ -48,9 +48,9 @@ def shard(
     for optimizer in optimizers:
         sharding_of(optimizer, services.comm.world)
     preparation.require_one_mesh(model, services)
-    preparation.require_offloadable(model, config, services, optimizers)
+    store = room.offload_store(model, config, services, optimizers)
 
-    sharded = ShardedModel(model, config, services, device)
+    sharded = ShardedModel(model, config, services, device, store)
     # Optimizer state that was loaded under an earlier engine still waits for its optimizer.
     waiting = (earlier.on_new_optimizer for earlier in models_of(model.parameters()))
     sharded.params.on_new_optimizer = next(filter(None, waiting), None)
@@ -95,7 +95,7 @@ class Engine:
         """Converts an optimizer in place. Every rank calls it."""
         self._require_attached()
         services, is_new = self._services, id(optimizer) not in CONVERTED
-        preparation.require_offloadable(self.model, self.config, services, [optimizer])
+        room.require(self.model, self.config, services, [optimizer])
         converted = services.convert(optimizer, self._params)
         if is_new and services.comm.rank == 0:
             announce(converted.describe())

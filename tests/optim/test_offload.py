@@ -293,7 +293,7 @@ def test_a_job_that_cannot_fit_is_refused_before_anything_changes():
 
     model = Tower(2, 256).to(DEVICE)
     engine, optimizer = zero_core.shard(model, offload_optimizer=True), adamw(model.parameters())
-    with mock.patch.object(machine, "free_memory", return_value=0), pytest.raises(ZeroError, match=r"optimizer 0\.0"):
+    with mock.patch.object(machine, "free_memory", return_value=0), pytest.raises(ZeroError, match=r"optimizer 0\.00"):
         engine.add_optimizer(optimizer)
     assert "step" not in vars(optimizer)
 
@@ -305,11 +305,11 @@ def test_the_estimate_counts_what_an_optimizer_keeps(name):
     optimizer.step()
     kept = sum(value.shape == param.shape for value in optimizer.state[param].values())
     fp32_gradients = 0 if name == "adam" else 1
-    assert estimate._tensors_kept(optimizer) == kept + fp32_gradients
+    assert estimate.tensors_kept(optimizer) == kept + fp32_gradients
 
 
 def test_settings():
-    with pytest.raises(ValueError, match="NVMe is not supported"):
+    with pytest.raises(ValueError, match="for NVMe, add offload_path"):
         ZeroConfig(offload_optimizer="nvme")
     with pytest.raises(ValueError, match="offload_fraction must be 1 unless offload_optimizer=True"):
         ZeroConfig(offload_fraction=0.5)

@@ -118,8 +118,10 @@ def test_readings(given, fields, monkeypatch):
         ('{"gradient_clipping": NaN}', "gradient_clipping must be a number"),
         ('{"bf16": {"enabled": "ture"}}', "bf16.enabled must be true, false or"),
         ('{"bf16": {"enabled": true}, "fp16": {"enabled": true}}', "both true"),
-        ('{"zero_optimization": {"offload_param": {"device": "nvme"}}}', "cannot offload to NVMe"),
-        ('{"zero_optimization": {"stage": 1, "offload_optimizer": {"device": "nvme"}}}', "cannot offload to NVMe"),
+        (
+            '{"zero_optimization": {"stage": 1, "offload_optimizer": {"device": "nvme"}}}',
+            "set zero_optimization.offload_optimizer.nvme_path",
+        ),
         ('{"quantization": {"enabled": true}}', "quantization is not supported"),
         ('{"sequence_parallel_size": 2}', "data-parallel only"),
         ('{"bf16": {"bf16_master_weights_and_grads": true}}', "Set both"),

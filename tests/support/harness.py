@@ -158,15 +158,20 @@ def assert_same(actual, expected, tolerance=1e-5, path="records"):
         assert type(actual) is type(expected) and actual == expected, f"{path}: {actual!r} != {expected!r}"
 
 
-def offloading():
-    """In here `settings_for` offloads all that it can. ZERO_TEST_OFFLOAD=1 does so for the whole suite."""
-    return mock.patch.dict(os.environ, ZERO_TEST_OFFLOAD="1")
+def offloading(path="1"):
+    """In here `settings_for` offloads all that it can. ZERO_TEST_OFFLOAD=1, or =PATH, does so for the whole suite."""
+    return mock.patch.dict(os.environ, ZERO_TEST_OFFLOAD=str(path))
 
 
 def settings_for(stage, **settings):
     """Buckets of a few tensors, and at stage 3 nothing resident."""
-    if os.environ.get("ZERO_TEST_OFFLOAD"):
-        settings = {"offload_optimizer": True, "offload_params": stage == 3} | settings
+    if path := os.environ.get("ZERO_TEST_OFFLOAD"):
+        offload = {
+            "offload_optimizer": True,
+            "offload_params": stage == 3,
+            "offload_path": None if path == "1" else path,
+        }
+        settings = offload | settings
     return {"stage": stage} | SETTINGS | settings
 
 

@@ -12,6 +12,10 @@ class ZeroError(RuntimeError):
     """A loop did something that cannot be right when sharded. The message names the cause and the fix."""
 
 
+class DiskError(ZeroError):
+    """A file under `offload_path` could not be made, read or written."""
+
+
 def announce(message: str) -> None:
     """Log a line for the user. Python drops INFO records unless logging is set up, so this shows them by default."""
     if log.level == logging.NOTSET:

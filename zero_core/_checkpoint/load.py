@@ -127,6 +127,7 @@ class Checkpoint:
                 saved_optimizers.load_weight(param, saved[name])
         for sharded in sharded_models_in([model]):
             sharded.on_new_optimizer = None  # Optimizer state from an earlier load does not belong to these weights.
+            sharded.store.damage = None
         self._coordinator.meet("loading a checkpoint")
 
     def match_optimizers(

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from .._base import torch_tensors
+from .._base.errors import ZeroError
 from .._grads.sharded_tensor import ShardedTensor
 from .._optim.sharded_optimizer import CONVERTED
 from .._params.param import PARAMS
@@ -39,6 +40,9 @@ class Snapshot:
 
     def model(self, model: nn.Module, path: str, adapter_only: bool = False) -> dict[str, Any]:
         """Its state dict. `path` is where that will be in the saved tree, as in "models/0"."""
+        for sharded in sharded_models_in([model]):
+            if sharded.store.damage:
+                raise ZeroError(f"Nothing was saved, since an earlier {sharded.store.damage}")
         self._models.append(model)
         state, base = model.state_dict(keep_vars=True), {}
         buffers = {buffer for buffer in model.buffers() if not isinstance(buffer, DTensor)}
@@ -89,11 +93,14 @@ class Snapshot:
         after_commit: Callable[[], None] | None = None,
     ) -> Future[None]:
         """`own` is saved for each rank that calls this, and comes back at the same world size."""
+        models = sharded_models_in(self._models)
+        if any(model.store.folder for model in models):  # A save in the background holds all its state in memory.
+            asynchronous = False
         shared, options = {"state": tree, "models": self._notes}, SaveOptions(asynchronous, any_classes, after_commit)
         # `own` is pickled once the ranks have met, when a sharded tensor in it could no longer be gathered.
         own = format.map_leaves(lambda leaf, _: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, own)
         saving = self._saver.save(format.as_path(folder), shared, own, self._buffers, options)
-        for model in sharded_models_in(self._models):
+        for model in models:
             if isinstance(model.on_new_optimizer, WaitingState):
                 model.on_new_optimizer.warn_of_save()
         return saving

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._base.errors import ZeroError
 from .._grads.local_shard import GradShard, LocalShard
 from .._grads.sharded_tensor import ShardedTensor
+from .._storage import disk
 from .._storage.layout import ParamLayout, lay_out, length, split_by_size
 from . import format
 from .folder import Destination, sync
@@ -29,7 +30,11 @@ class Chunk(NamedTuple):
 
 
 def on_cpu(chunk: Chunk) -> Tensor:
-    return chunk.values().to("cpu", chunk.dtype, copy=True)  # a copy, since safetensors refuses shared memory
+    """A copy, since safetensors refuses shared memory."""
+    values = chunk.values()
+    if disk.holds(values):
+        return disk.in_memory(values).to(chunk.dtype)
+    return values.to("cpu", chunk.dtype, copy=True)
 
 
 def take_out_tensors(tree: Any) -> tuple[Any, dict[str, dict], dict[str, LocalShard | Tensor]]:

@@ -1,4 +1,4 @@
-"""Sends reduced gradients to CPU memory during backward. Their sums and norms are taken on the device on the way."""
+"""Sends reduced gradients to CPU memory or disk during backward. The device takes their sums and norms on the way."""
 
 import itertools
 import weakref
@@ -12,7 +12,7 @@ from torch import Tensor
 import zero_kernels
 
 from .._params.bucket import Bucket
-from .._storage import layout
+from .._storage import disk, layout
 from .._storage.pinned import ReusableBlock
 from .._storage.streams import CopyStream, Event
 from .local_shard import GradShard, Offloaded
@@ -55,7 +55,7 @@ class GradOffload:
     ) -> None:
         """Adds this rank's part of a reduced bucket, times `factor`, to its local shards."""
         if bucket not in self._destinations:
-            self._destinations[bucket] = _Destination([ReusableBlock() for _ in shards])
+            self._destinations[bucket] = _Destination([ReusableBlock(bucket.store.zeros) for _ in shards])
         destination, stream = self._destinations[bucket], next(self._streams)
         while len(self._leaving) >= _LEAVING:  # They would pile up whenever PCIe is slower than backward.
             self._leaving.popleft().synchronize()
@@ -73,9 +73,10 @@ class GradOffload:
                 shard.factor = factor if shard.local is None else None  # A sum has had it applied.
                 shard.local = None  # The block can be used again only once nothing holds it.
                 shard.local = block.take(len(total), total.dtype, self._device)
+                disk.wait_for(shard.local)  # An earlier gradient may still be on its way there.
                 # It goes in batches, because a read of the clip factor has to wait for the copy that is under way.
                 for span in layout.batches(len(total)):
-                    stream.copy(shard.local[span], total[span])
+                    disk.store_(shard.local[span], total[span], stream)
                     if stays_too:
                         self._prefetcher.keep_gradient(bucket, shard.local, span, total[span], measured)
         destination.arrived = stream.last
@@ -89,7 +90,10 @@ def _total(
 ) -> Tensor:
     if shard.local is None:
         return part.to(first_dtype)
-    total = stream.fetch(shard.local).to(shard.dtype)
+    if disk.holds(shard.local):
+        total = disk.fetch_(torch.empty_like(shard.local, device=stream.device), shard.local, stream).to(shard.dtype)
+    else:
+        total = stream.fetch(shard.local).to(shard.dtype)
     if shard.factor is not None:
         total.mul_(stream.keep(shard.factor))
     return total.add_(part) if factor is None else total.addcmul_(part, stream.keep(factor))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base import torch_tensors
+from .._storage import disk
 from .._storage.layout import ParamLayout, length
 from .._storage.streams import Event
 
@@ -138,6 +139,7 @@ class GradShard(LocalShard):
             self.local = torch.zeros(length(self.layout.owned), dtype=self.dtype, device=device)
         elif isinstance(self.offloaded, Offloaded):
             self.offloaded.arrived.synchronize()
+            disk.wait_for(self.local)
         return self.local
 
     def values(self) -> Tensor:

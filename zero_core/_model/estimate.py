@@ -7,9 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._base.errors import ZeroError
 from .._stage3.units import find_units, resident_limit
-from .._storage import machine
 from .._storage.layout import BATCH
 from .._storage.streams import PIPELINES
 from ..config import ZeroConfig
@@ -91,26 +89,9 @@ def working_memory(model: nn.Module, config: ZeroConfig, world: int) -> int:
     return max(gathered + (2 if world == 1 else 3) * bucket, batches)
 
 
-def _tensors_kept(optimizer: Optimizer) -> int:
+def tensors_kept(optimizer: Optimizer) -> int:
     """In fp32, for each parameter. An optimizer's own code also needs the gradient in fp32."""
     name = type(optimizer).__name__
     options = [option for option in _ONE_MORE if any(group.get(option) for group in optimizer.param_groups)]
     is_fused = name in ("Adam", "AdamW", "FusedAdam", "DeepSpeedCPUAdam") and not options
     return _MOMENTS.get(name, 0) + len(options) + (0 if is_fused else 1)
-
-
-def require_room(model: nn.Module, config: ZeroConfig, world: int, optimizers: Iterable[Optimizer], held: int) -> None:
-    """Refuses a job that the system would kill. `held` is the CPU memory of this rank that it will reuse or free."""
-    if (free := machine.free_memory()) is None:
-        return
-    moments = max(map(_tensors_kept, optimizers), default=0)
-    sizes = {kind: n for (place, kind), n in model_state(model, config, world, moments).items() if place == "cpu"}
-    ranks = machine.ranks_here()
-    if (sum(sizes.values()) - held) * ranks > free:
-        parts = ", ".join(f"{kind} {size / 2**30:,.1f}" for kind, size in sizes.items())
-        raise ZeroError(
-            f"Offloading needs {sum(sizes.values()) * ranks / 2**30:,.1f} GiB of CPU memory for the {ranks} "
-            f"rank{'s' * (ranks > 1)} on this machine (GiB a rank: {parts}), but there is room for "
-            f"{(free + held * ranks) / 2**30:,.1f}. Keep a part on the device with offload_fraction, train fewer "
-            "parameters, or use more machines. `plain-zero plan` compares the settings."
-        )

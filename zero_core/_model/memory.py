@@ -12,12 +12,13 @@ from .._base.modes import internal
 from .._grads.grad_offload import GradOffload
 from .._grads.sharded_tensor import ShardedTensor
 from .._params.model_params import ModelParams
+from .._storage import disk
 
 _KINDS = ("weights", "masters", "gradients", "optimizer", "buffers")
 
 
 class Memory(dict[str, dict[str, int]]):
-    """Bytes by kind ("weights", "masters", "gradients", "optimizer", "buffers"), then by device. Prints as a table."""
+    """Bytes by kind ("weights", "masters", "gradients", "optimizer", "buffers"), then by device or "disk"."""
 
     @property
     def total(self) -> int:
@@ -40,9 +41,8 @@ def measure(model: ModelParams, offloads: Mapping[torch.device, GradOffload]) ->
                 key = (tensor.device, tensor.untyped_storage().data_ptr() if has_memory else id(tensor))
                 if key not in seen:
                     seen.add(key)
-                    sizes[kind][str(tensor.device)] += (
-                        tensor.untyped_storage().nbytes() if has_memory else tensor.nbytes
-                    )
+                    place = "disk" if has_memory and disk.holds(tensor) else str(tensor.device)
+                    sizes[kind][place] += tensor.untyped_storage().nbytes() if has_memory else tensor.nbytes
     return Memory({kind: dict(by_device) for kind, by_device in sizes.items()})
 
 

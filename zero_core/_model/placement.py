@@ -79,7 +79,7 @@ class Placer:
         values = [by_param.pop(zparam) for zparam in zparams]
         stream = self._copy_streams[kind.device].to_device if kind.streamed else None
         with machine.all_threads(kind.offloaded or kind.streamed):
-            bucket = Bucket(kind, zparams, values, self._coordinator, self._reducer.launch, stream)
+            bucket = Bucket(kind, zparams, values, self._coordinator, self._reducer.launch, self._model.store, stream)
         layouts = bucket.layout.params
         if kind.unit is None:
             for zparam, layout in zip(zparams, layouts):

@@ -2,20 +2,16 @@
 
 import gc
 import os
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim import Optimizer
 
 from .._base.errors import ZeroError
 from .._comm.communicator import Communicator
 from .._optim.sharded_optimizer import ShardedOptimizer
-from .._params.model_params import models_of
 from .._params.param import PARAMS
 from ..config import ZeroConfig
-from . import estimate
 from .services import Services, all_services
 from .sharded_model import ShardedModel, sharded_model_of
 
@@ -60,18 +56,6 @@ def require_one_mesh(model: nn.Module, services: Services) -> None:
         )
 
 
-def require_offloadable(
-    model: nn.Module, config: ZeroConfig, services: Services, optimizers: Sequence[Optimizer]
-) -> None:
-    if config.offload_optimizer and any(group.get("capturable") for o in optimizers for group in o.param_groups):
-        raise ZeroError("An offloaded optimizer runs on the CPU, where it cannot be captured. Use capturable=False.")
-    if config.offload_optimizer or config.offload_params:
-        held = sum(param.nbytes for param in model.parameters() if param.is_cpu and id(param) not in PARAMS)
-        for earlier in models_of(model.parameters()):
-            held += sum(sizes.get("cpu", 0) for sizes in sharded_model_of(earlier).memory().values())
-        estimate.require_room(model, config, services.comm.shards.world, optimizers, held)
-
-
 def predecessors(new: ShardedModel) -> list[ShardedModel]:
     """The engines that `new` replaces. One whose model has other parameters too stays, and keeps the shared ones."""
     module, config = new.params.module, new.params.config
@@ -109,6 +93,8 @@ def summary(config: ZeroConfig, comm: Communicator, optimizers: list[ShardedOpti
         settings.append("optimizer and weights offloaded" if config.offload_params else "optimizer offloaded")
     elif config.offload_params:
         settings.append("only frozen weights (offload_optimizer is off) offloaded")
+    if config.offload_path:
+        settings[-1] += f" to {config.offload_path}"
     if config.source:
         settings.append(f"settings from {config.source}")
 

@@ -9,7 +9,7 @@ from .._comm.communicator import Communicator
 from .._comm.diagnosis import describe
 from ..config import ZeroConfig
 
-_MAY_DIFFER = ("process_group", "device_mesh", "device", "timeout", "source")
+_MAY_DIFFER = ("process_group", "device_mesh", "device", "timeout", "source", "offload_path", "offload_host_gb")
 
 
 def require_same(what: str, lines: list[str], comm: Communicator) -> None:
@@ -27,7 +27,9 @@ def require_same_model(module: nn.Module, config: ZeroConfig, comm: Communicator
     """Returns whether rank 0's model has tensors without values."""
     names = [field.name for field in dataclasses.fields(config) if field.name not in _MAY_DIFFER]
     settings = [f"{name}={getattr(config, name)!r}" for name in names]
-    require_same("settings", [*settings, f"a device_mesh of {comm.shards.world} shards"], comm)
+    settings.append(f"a device_mesh of {comm.shards.world} shards")
+    settings.append("an offload_path" if config.offload_path else "no offload_path")
+    require_same("settings", settings, comm)
     tensors = [*module.named_parameters(), *module.named_buffers()]
     require_same("models", [f"{name} {list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors], comm)
     on_meta = comm.exchange([name for name, tensor in tensors if tensor.is_meta])

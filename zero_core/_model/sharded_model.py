@@ -22,6 +22,7 @@ from .._params.model_params import ModelParams
 from .._params.param import PARAMS, ZeroParam
 from .._stage3 import module_hooks
 from .._stage3.units import takes_hooks
+from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
 from . import meta_init, precision_hooks
 from .memory import Memory, measure
@@ -40,7 +41,14 @@ def sharded_model_of(params: ModelParams) -> "ShardedModel":
 
 
 class ShardedModel:
-    def __init__(self, module: nn.Module, config: ZeroConfig, services: Services, device: torch.device | None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        config: ZeroConfig,
+        services: Services,
+        device: torch.device | None,
+        store: OffloadStore,
+    ) -> None:
         self.services = services
         self._coordinator = services.coordinator
         self._comm = services.comm
@@ -49,7 +57,7 @@ class ShardedModel:
         self.id = 0  # set by `attach`
         on_gradient = gradients.accumulator.on_gradient
         self.params = ModelParams(
-            module, config, _bucket_bytes(module, config, device), on_gradient, self._ask_relayout
+            module, config, store, _bucket_bytes(module, config, device), on_gradient, self._ask_relayout
         )
         streams = services.offloading.streams
         self.placer = Placer(self.params, device, self._coordinator, self._unshard, gradients.reducer, streams)

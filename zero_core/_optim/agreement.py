@@ -18,6 +18,7 @@ from .._params.exact import Assignments
 from .._params.model_params import ModelParams
 from .._params.param import ParamState, ZeroParam
 from .._stage3.unshard_manager import UnshardManager
+from .._storage import disk
 from .audit import Audit
 from .hyperparameters import Hyperparameters, differing
 from .kinds import Sharding
@@ -69,7 +70,7 @@ class StepAgreement:
         self._unshard.commit_writes()
         with internal():
             trainable = [zparam for zparam in zparams if zparam.trainable]
-            refusal = next(_reasons_to_refuse(trainable), None)
+            refusal = self._disk_refusal() or next(_reasons_to_refuse(trainable), None)
             if self._comm.world == 1:
                 return [_Note(refusal, 0, 0, 0, [])]
             self._buffers = self._changed_buffers()
@@ -106,6 +107,12 @@ class StepAgreement:
                 self._audit.sample(list(work), list(grad_norms.gpu_factors))
             grad_norms.gpu_factors.clear()
         return Agreed(work, assignments)
+
+    def _disk_refusal(self) -> str | None:
+        disk.wait_for_all()
+        if error := disk.take_error():
+            return f"Rank {self._comm.rank}: {error} No weight has changed. Zero the gradients before you go on."
+        return next((f"An earlier {model.store.damage}" for model in self._models if model.store.damage), None)
 
     def _require_same_step(self, notes: list[_Note | None]) -> None:
         present = [note for note in notes if note]

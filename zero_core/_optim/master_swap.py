@@ -99,6 +99,7 @@ class MasterParamSwap:
             # Only its updating rank would know that a tensor-wise optimizer has dropped a gradient, so there it stays.
             dropped_gradient = had_gradient and result.grad is None and self._state.sharding is not Sharding.TENSORWISE
             zparam.swap_out(before._replace(grad=None) if dropped_gradient else before)
+            self._state.store_own_tensors(zparam)
             if self._state.sharding is Sharding.ELEMENTWISE:
                 self._wrap_state(zparam, sharded)
         self._swapped = {}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from .._base.errors import ZeroError
+from .._base.errors import DiskError, ZeroError
 from .._comm.communicator import Communicator, Pending
 from .._params.bucket import Bucket
 from .agreement import Agreed
@@ -51,6 +51,9 @@ def share_new_weights(
 
     advice = "The other shards may have been updated, so load a checkpoint before you go on."
     if error := error_to_raise([text for text, _ in reports], failure, advice):
+        if isinstance(error, DiskError):  # A save would put this over the checkpoint that is now needed.
+            for bucket in work:
+                bucket.store.damage = str(error)
         return error
     if audit.compare([report for _, report in reports]):
         for bucket in work:
@@ -71,9 +74,9 @@ def _despite_errors(updates: Iterable[list[Bucket]], order: Order, failures: lis
         for buckets in updates:
             yield buckets
             done += 1
-    except ZeroError:  # A peer is lost, so there is nobody to keep in step with.
-        raise
     except Exception as error:
+        if type(error) is ZeroError:  # A peer is lost, so there is nobody to keep in step with.
+            raise
         failures.append(error)
         yield from order()[done:]
 
@@ -85,6 +88,8 @@ def describe_failure(failure: Exception | None) -> str | None:
 def error_to_raise(by_rank: list[str | None], own: Exception | None, advice: str) -> Exception | None:
     """A rank that failed raises its own error, and the others one that quotes it."""
     for rank, text in enumerate(by_rank):
+        if text and text.startswith(f"{DiskError.__name__}: "):
+            return DiskError(f"step() failed on rank {rank}: {text.partition(': ')[2]} {advice}")
         if text:
             return own or ZeroError(f"step() failed on rank {rank}. {advice} It raised {text}")
     return None

@@ -5,6 +5,9 @@
 
 The device takes batches from the front, for which `StatePrefetcher` has fetched state. The CPU takes them from the
 back, whose gradients reached it first. The two kernels agree bit for bit, so no result shows where they met.
+
+With an `offload_path` the CPU takes all batches, since a disk is slower than either kernel. Several threads then each
+read, update and write a batch, piece by piece, so that the disk always has work.
 """
 
 import functools
@@ -24,12 +27,13 @@ from zero_kernels import AdamSegment
 from .._grads.grad_offload import GradOffload
 from .._params import writes
 from .._params.bucket import Bucket
-from .._storage import layout
+from .._storage import disk, layout
 from .._storage.pinned import ReusableBlock
 from .._storage.streams import CopyStream, CopyStreams, Event
 from .state_prefetcher import StatePrefetcher
 
 _AHEAD = 3  # batches that wait for the CPU
+_DISK_THREADS = 4
 _BUFFERS = 7  # for their weights, which stay until the copy to the device has read them
 _TENSORS = ("master", "weight", "grad", "exp_avg", "exp_avg_sq")
 
@@ -98,17 +102,19 @@ class OffloadedUpdate:
         self._prefetcher.drop_stale()
         batches = deque(batch for job in jobs for batch in _batches(job, segments[job.bucket]))
         start = Event(self._device)
-        device_helps = self._device_helps
+        on_disk = any(job.bucket.store.folder for job in jobs)
+        device_helps = self._device_helps and not on_disk
+        threads, ahead = (_DISK_THREADS, _DISK_THREADS + 1) if on_disk else (1, _AHEAD)
         factors = {segment.factor for each in segments.values() for segment in each}
         cpu_factors = {factor: factor.cpu() for factor in factors if factor is not None}
         # A thread of its own keeps the CPU kernel going while this one feeds the device.
-        cpu = ThreadPoolExecutor(1, "plain_zero_update", self._start_thread, (torch.get_num_threads(),))
+        cpu = ThreadPoolExecutor(threads, "plain_zero_update", self._start_thread, (torch.get_num_threads(),))
         on_cpu: deque[tuple[Callable[[], None], _CpuBatch]] = deque()
         try:
             for job in from_both_ends(jobs):
                 while job.batches_left:
                     device_helps = device_helps and self._feed_device(batches, start)
-                    while batches and len(on_cpu) < _AHEAD:
+                    while batches and len(on_cpu) < ahead:
                         batch = self._prepare_for_cpu(batches.pop(), start, cpu_factors)
                         on_cpu.append((_submit(cpu, functools.partial(self._run_on_cpu, batch)), batch))
                     if on_cpu:
@@ -203,7 +209,24 @@ class OffloadedUpdate:
 
     def _run_on_cpu(self, batch: _CpuBatch) -> None:
         batch.ready.synchronize()
-        zero_kernels.adam_(batch.segments)
+        in_memory = []
+        for segment in batch.segments:
+            if any(disk.holds(getattr(segment, name)) for name in _TENSORS):
+                self._run_on_disk(segment)
+            else:
+                in_memory.append(segment)
+        zero_kernels.adam_(in_memory)
+
+    def _run_on_disk(self, segment: AdamSegment) -> None:
+        names = [name for name in _TENSORS if name != "weight" or segment.weight is not segment.master]
+
+        def update(*pieces: Tensor) -> None:
+            tensors: dict = dict(zip(names, pieces))
+            tensors.setdefault("weight", tensors["master"])
+            zero_kernels.adam_([segment._replace(**tensors)])
+
+        is_written = [name != "grad" for name in names]
+        disk.update_([getattr(segment, name) for name in names], is_written, self._device, update)
 
     def _send_weights(self, batch: _CpuBatch) -> None:
         stream = self._streams.to_device

@@ -72,6 +72,13 @@ class OptimizerState:
         self._registry.enter(shard, zparam.id, self.id, self._failures, self._tensors_made[zparam.id])
         return ShardedTensor.over(shard, local.dtype)
 
+    def store_own_tensors(self, zparam: ZeroParam) -> None:
+        """Moves to disk what the optimizer's own code has made, or what was loaded whole."""
+        bucket = zparam.home
+        if bucket.kind.offloaded and bucket.store.folder is not None:
+            for value in tree_leaves(self.optimizer.state.get(zparam.param, {})):
+                bucket.store.adopt(value)
+
     def after_failure(self) -> None:
         self._failures += 1
         self._tensors_made.clear()
@@ -95,7 +102,7 @@ class OptimizerState:
                 state[name] = _like_master(zparam, value) if value.ndim else value
             elif value.shape == layout.shape:
                 local = layout.local_part(value.clone() if isinstance(value, ShardedTensor) else value)
-                state[name] = self.wrap(zparam, zparam.home.zeros_like_master(zparam.master).copy_(local))
+                state[name] = self.wrap(zparam, zparam.home.copy_like_master(local, zparam.master))
             else:
                 raise ZeroError(
                     f"The optimizer's {name} for {zparam.name} has shape {list(value.shape)}, but the parameter has "
@@ -217,6 +224,8 @@ class OptimizerState:
                 rest = {name: value for name, value in state.items() if not isinstance(value, ShardedTensor)}
         state.update(_converted(copy.deepcopy(rest), like.device, like.dtype))
         place_counters(state, group, like.device)
+        if zparam is not None and zparam.trainable:
+            self.store_own_tensors(zparam)
 
 
 def _is_scalar(name: str, value: Any) -> bool:

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.errors import DiskError
 from .._base.modes import internal, profiled
 from .._comm.communicator import Communicator
-from .._storage import machine
+from .._storage import disk, machine
 from .agreement import Agreed, StepAgreement
 from .audit import Audit
 from .fused_adam import FusedAdam
@@ -76,6 +77,8 @@ class Stepper:
         failure = None
         try:
             made = {zparam.param: self.fused.new_state(zparam) for zparam in lacking}
+            if no_room := disk.take_error():
+                raise DiskError(no_room)
         except (RuntimeError, MemoryError, OSError) as error:
             failure = error
         if to_raise := error_to_raise(

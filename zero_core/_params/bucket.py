@@ -1,5 +1,6 @@
 """A bucket: parameters that lie in one flat buffer, and are gathered and reduced together."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -8,12 +9,14 @@ import torch
 from torch import Tensor
 
 from .._base import torch_tensors
+from .._base.errors import DiskError
 from .._comm.communicator import Pending
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
-from .._storage import pinned
+from .._storage import disk
 from .._storage.flat_weights import FlatWeights
 from .._storage.layout import BucketLayout, ParamLayout
+from .._storage.offload_store import OffloadStore
 from .._storage.streams import ComputeStream, CopyStream, Event
 from .writes import WriteTracker
 
@@ -28,7 +31,7 @@ class BucketKind(NamedTuple):
     master_dtype: torch.dtype  # the same as `dtype` if there is no separate master
     trainable: bool
     unit: Any  # the stage-3 unit that gathers and releases it; None for weights that stay resident
-    offloaded: bool  # The masters, gradients and optimizer state are in CPU memory.
+    offloaded: bool  # The masters, gradients and optimizer state are in CPU memory or on disk.
     streamed: bool  # So is the shard of the weights, at stage 3.
 
     @property
@@ -60,6 +63,7 @@ class Bucket(Generic[M]):
         values: list[Tensor],
         coordinator: Coordinator,
         on_reduce: Callable[["Bucket[M]", bool, float], None],
+        store: OffloadStore,
         copy_stream: CopyStream | None,
     ) -> None:
         """Takes rank 0's `values`, and empties that list. All ranks call it. A streamed one needs `copy_stream`."""
@@ -70,6 +74,7 @@ class Bucket(Generic[M]):
         self.layout = BucketLayout(values, comm.shards.rank, comm.shards.world)
         self.weights = FlatWeights(self.layout, kind.dtype, kind.device, resident=kind.unit is None)
         self.writes = WriteTracker(self.weights, self, coordinator)
+        self.store = store
         self._coordinator = coordinator
         self._on_reduce = on_reduce
         self._copy_stream = copy_stream
@@ -82,7 +87,7 @@ class Bucket(Generic[M]):
             if comm.rank == 0 or comm.groups.simulated:
                 layout.view_in(exact).copy_(value)
         comm.broadcast_(exact)
-        self.weights.fill(exact, kind.trainable, kind.offloaded, kind.streamed)
+        self.weights.fill(exact, kind.trainable, kind.offloaded, kind.streamed, store)
 
     @property
     def nbytes(self) -> int:
@@ -91,8 +96,14 @@ class Bucket(Generic[M]):
     def zeros_like_master(self, master: Tensor) -> Tensor:
         """For optimizer state."""
         if self.kind.offloaded:
-            return pinned.zeros(len(master), master.dtype, self.kind.device)
+            return self.store.zeros(len(master), master.dtype, self.kind.device)
         return torch.zeros_like(master)
+
+    def copy_like_master(self, values: Tensor, master: Tensor) -> Tensor:
+        """For optimizer state."""
+        if self.kind.offloaded:
+            return self.store.copy_of(values, master.dtype, self.kind.device)
+        return torch.empty_like(master).copy_(values)
 
     def take_in_assignments(self) -> None:
         if self.weights.exposed:
@@ -113,6 +124,12 @@ class Bucket(Generic[M]):
             self._coordinator.request(phase, self.gather)
         finally:
             self._wanted = False
+        if self.kind.streamed and (error := disk.take_error()):
+            self._coordinator.request(Phase.READ, self.fail, f"Rank {self._coordinator.comm.rank}: {error}")
+
+    def fail(self, error: str) -> None:
+        """A request. The other ranks may have been sent NaNs for weights, and must not return a result."""
+        raise DiskError(f"{error} No weight has changed. Zero the gradients before you go on.")
 
     def gather(self) -> None:
         """A request."""
@@ -159,7 +176,7 @@ class Bucket(Generic[M]):
         assert stream is not None
         fetched = torch.empty_like(own)
         with stream.after(Event(self.kind.device)):
-            stream.copy(own, stream.copy(fetched, self.weights.shard))
+            stream.copy(own, disk.fetch_(fetched, self.weights.shard, stream))
             gather = self._coordinator.comm.shards.all_gather_(flat)
         copied = stream.last
         if keep:
@@ -233,8 +250,10 @@ class Bucket(Generic[M]):
 
     def _gathered(self, shard: Tensor) -> Tensor:
         flat = self.weights.new_flat(shard.dtype)
-        flat[self.layout.own] = shard
-        return self._coordinator.comm.shards.all_gather_(flat).wait()
+        comm = self._coordinator.comm
+        with comm.raising_on_all("The weights could not be read") if self.store.folder else contextlib.nullcontext():
+            disk.copy_(flat[self.layout.own], shard)
+        return comm.shards.all_gather_(flat).wait()
 
 
 class _Gather(NamedTuple):

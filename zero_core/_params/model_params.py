@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._base.modes import internal
+from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
 from .buffers import BufferBroadcast
 from .param import PARAMS, ZeroParam
@@ -23,12 +24,14 @@ class ModelParams:
         self,
         module: nn.Module,
         config: ZeroConfig,
+        store: OffloadStore,
         bucket_bytes: float,
         on_gradient: Callable[[ZeroParam, tuple, float], bool],
         request_relayout: Callable[[], None],
     ) -> None:
         self.module = module
         self.config = config
+        self.store = store
         self.bucket_bytes = bucket_bytes
         self.on_gradient = on_gradient  # `GradAccumulator.on_gradient`; True if it has taken the gradient
         self._request_relayout = request_relayout  # `ShardedModel._ask_relayout`

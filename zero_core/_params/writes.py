@@ -23,6 +23,7 @@ import zero_kernels
 from .._base import torch_autograd
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
+from .._storage import disk
 from .._storage.flat_weights import FlatWeights
 from .._storage.layout import OnDisk, ParamLayout
 
@@ -182,7 +183,7 @@ class WriteTracker:
         master = self._weights.exact_shard[layout.in_shard]
         if self.loaded and layout in self.loaded:
             return judged(master, self.loaded[layout], weight.to(self._weights.dtype))
-        return weight if master.is_set_to(weight) else reconciled(master, weight)
+        return weight if master.is_set_to(weight) else reconciled(disk.in_memory(master), disk.in_memory(weight))
 
     def before_load(self, layout: ParamLayout, whole: Tensor) -> None:
         """Keeps the full precision of a value that is about to be copied into a parameter."""

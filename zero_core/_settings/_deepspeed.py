@@ -12,7 +12,7 @@ from .._base.errors import announce
 from .._base.validation import expected, validate
 from . import _keys, _sections
 from ._keys import ZERO
-from ._text_files import check_depth, read_json, typed, unique_keys
+from ._text_files import check_depth, path_or_none, read_json, typed, unique_keys
 
 
 class _Values:
@@ -40,6 +40,8 @@ class _Values:
             if key in _keys.SECTIONS:
                 if value not in (None, "auto"):
                     yield from self._flatten(value, f"{key}.")
+            elif key in _keys.PATHS:
+                yield key, path_or_none(given)
             elif key in _keys.ALL:
                 yield key, value
             elif name.startswith(("_", "$", "//", "#", "comment")):  # JSON has no comments, so people use such keys.
@@ -99,7 +101,8 @@ def read(
         fields["stage"] = max(stage, 1)
         if stage == 0:
             values.notes.append("stage 0 runs as stage 1, which gives the same result in less memory")
-    fields |= _offload(values, stage)
+    devices = _offload_devices(values, stage)
+    fields |= _offload(values, devices)
 
     precision, fields["param_dtype"] = _precision(values)
     if _has_16_bit_masters(values):
@@ -117,6 +120,7 @@ def read(
         optimizer=values.section("optimizer"),
         scheduler=values.section("scheduler"),
         shard_size=_shard_size(values, stage),
+        in_memory=_in_memory(devices),
     )
     if not quiet and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
         _report(values, honoured)
@@ -140,7 +144,7 @@ def warn_of_ignored(source: Any, reader: str, hints: Mapping[str, str]) -> None:
         warnings.warn(f"plain-zero: {source}: these keys have no effect, here or in {reader}: {listed}.", stacklevel=2)
 
 
-def _offload(values: _Values, stage: int) -> dict[str, Any]:
+def _offload_devices(values: _Values, stage: int) -> dict[str, str | None]:
     """DeepSpeed ignores a section that its stage has no use for, so files that work there have such sections."""
     named_stage = values.get(f"{ZERO}stage")
     optimizer = _offload_device(values, "offload_optimizer", "cpu_offload")
@@ -148,27 +152,35 @@ def _offload(values: _Values, stage: int) -> dict[str, Any]:
     if optimizer and named_stage == 0:
         optimizer = None
         values.notes.append("offload_optimizer is ignored, because stage 0 switches ZeRO's options off")
-    # Where the file names no stage, the script may yet choose 3, so NVMe is refused and not dropped.
-    if params and stage != 3 and (params == "cpu" or named_stage is not None):
+    if params and stage != 3:
         params = None
         values.notes.append("offload_param is ignored, because it needs stage 3")
-    for section, device in (("offload_optimizer", optimizer), ("offload_param", params)):
-        if device == "nvme":
-            raise ValueError(
-                f'{values.source}: {ZERO}{section}.device is "nvme", and plain-zero cannot offload to NVMe. '
-                'Use "cpu" or "none".'
-            )
-
-    fields: dict[str, Any] = {"offload_optimizer": bool(optimizer), "offload_params": bool(params)}
-    ratio = values.get(f"{ZERO}offload_optimizer.ratio")
-    return fields | ({"offload_fraction": ratio} if optimizer and ratio is not None else {})
+    return {"offload_optimizer": optimizer, "offload_param": params}
 
 
 def _offload_device(values: _Values, section: str, *old_keys: str) -> str | None:
-    key = f"{ZERO}{section}.device"
-    if values.unchecked(key) == "nvme":
-        return "nvme"
-    return "cpu" if values.get(key) == "cpu" or any(values.flag(ZERO + old) for old in old_keys) else None
+    return values.get(f"{ZERO}{section}.device") or ("cpu" if any(values.flag(ZERO + k) for k in old_keys) else None)
+
+
+def _offload(values: _Values, devices: dict[str, str | None]) -> dict[str, Any]:
+    optimizer, params = devices.values()
+    fields: dict[str, Any] = {"offload_optimizer": bool(optimizer), "offload_params": bool(params)}
+    if (ratio := values.get(f"{ZERO}offload_optimizer.ratio")) is not None and optimizer:
+        fields["offload_fraction"] = ratio
+    if keys := [f"{ZERO}{section}.nvme_path" for section, device in devices.items() if device == "nvme"]:
+        paths = list(dict.fromkeys(filter(None, map(values.get, keys))))
+        if not paths:
+            raise ValueError(f'{values.source}: the device is "nvme", so set {keys[0]} to a folder on that disk.')
+        if len(paths) > 1:
+            values.notes.append(f"the weights go to {paths[0]} too, with the optimizer's state")
+        fields["offload_path"] = paths[0]
+    return fields
+
+
+def _in_memory(devices: dict[str, str | None]) -> tuple[str, ...]:
+    kinds = {"offload_optimizer": "state", "offload_param": "weights"}
+    on_cpu = tuple(kinds[section] for section, device in devices.items() if device == "cpu")
+    return on_cpu if "nvme" in devices.values() else ()
 
 
 def _shard_size(values: _Values, stage: int) -> int | None:

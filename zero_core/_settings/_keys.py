@@ -19,7 +19,7 @@ _OFFLOADS = (f"{ZERO}offload_optimizer.", f"{ZERO}offload_param.")
 _STAGE_3 = """prefetch_bucket_size param_persistence_threshold model_persistence_threshold max_live_parameters
 max_reuse_distance gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save module_granularity_threshold
 use_all_reduce_for_fetch_params allgather_sequential"""
-_OFFLOAD_TUNING = """nvme_path buffer_count buffer_size max_in_cpu pin_memory pipeline_read pipeline_write fast_init
+_OFFLOAD_TUNING = """buffer_count buffer_size max_in_cpu pin_memory pipeline_read pipeline_write fast_init
 super_offload cpuadam_cores_perc"""
 
 _DTYPES = {
@@ -37,7 +37,8 @@ _Flag = Annotated[bool | Literal[0, 1], 'true, false or "auto"']
 _Count = Annotated[int, Ge(1), "a whole number of at least 1"]
 _Scale = Annotated[int | float, Interval(ge=0, le=2**100), f"a number from 0 to {2**100}"]
 _Dtype = Annotated[str | torch.dtype, Predicate(dtype_named), '"fp32", "fp16" or "bf16"']
-_Device = Annotated[Literal["cpu", False, 0], '"cpu" or "none"']
+_Device = Annotated[Literal["cpu", "nvme", False, 0], '"cpu", "nvme" or "none"']
+PATHS = [f"{prefix}nvme_path" for prefix in _OFFLOADS]
 
 TYPES: dict[str, Any] = {
     "train_batch_size": _Count,
@@ -66,6 +67,7 @@ TYPES: dict[str, Any] = {
     f"{ZERO}offload_optimizer.device": _Device,
     f"{ZERO}offload_optimizer.ratio": Annotated[int | float, Interval(ge=0, le=1), "a number from 0 to 1"],
     f"{ZERO}offload_param.device": _Device,
+    **dict.fromkeys(PATHS, Annotated[str, "the path of a folder"]),
 }
 HONOURED = {*TYPES, "optimizer.type", "optimizer.params", "scheduler.type", "scheduler.params"}
 NOT_NEEDED = {

@@ -130,6 +130,7 @@ class Sections:
     optimizer: Section | None = None
     scheduler: Section | None = None
     shard_size: int | None = None  # how many ranks hold one copy of the model, unless the script gives a device_mesh
+    in_memory: tuple[str, ...] = ()  # "state" or "weights", if the file sends that to "cpu" and the other to "nvme"
 
 
 def checked(kind: str, name: Any, params: Any, source: str, ignored: dict[str, str]) -> Section | None:

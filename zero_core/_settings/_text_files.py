@@ -171,6 +171,14 @@ def typed(value: Any) -> Any:
     return value
 
 
+def path_or_none(value: Any) -> Any:
+    """Like `typed`, for a value whose case counts."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str):
+        return value
+    return None if typed(value) in (None, "", "auto") else value.strip()
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""

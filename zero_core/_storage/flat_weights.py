@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from . import pinned
 from .layout import BucketLayout
+from .offload_store import WEIGHTS, OffloadStore
 from .streams import ComputeStream
 
 
@@ -30,26 +30,26 @@ class FlatWeights:
         self._shard: Tensor | None = None
         self._flat: Tensor | torch.UntypedStorage | None = None
 
-    def fill(self, exact: Tensor, trainable: bool, offloaded: bool, streamed: bool) -> None:
+    def fill(self, exact: Tensor, trainable: bool, offloaded: bool, streamed: bool, store: OffloadStore) -> None:
         """Takes its first values from the whole bucket at master precision.
 
-        The master of an `offloaded` bucket is in CPU memory. So is the shard of a `streamed` one.
+        The master of an `offloaded` bucket is in the `store`. So is the shard of a `streamed` one.
         """
         own = exact[self.layout.own]
         shard_is_master = trainable and not self.resident and not offloaded
         shard_dtype = exact.dtype if shard_is_master else self.dtype
         if offloaded and not (streamed and exact.dtype == shard_dtype):
-            self.master = self._pinned_copy(own)
+            self.master = store.copy_of(own, own.dtype, self.device)
+        elif exact.dtype != shard_dtype and trainable:
+            self.master = own.clone()
         elif exact.dtype != shard_dtype:  # A frozen master is only there to be saved, so it need not be on the device.
-            self.master = own.to(self.device if trainable else "cpu", copy=True)
+            self.master = store.copy_of(own, own.dtype, torch.device("cpu"), WEIGHTS)
         if self.resident:
             self.flat = exact.to(self.dtype)
+        elif streamed:
+            self._shard = store.copy_of(own.to(shard_dtype), shard_dtype, self.device, WEIGHTS)
         else:
-            shard = own.to(shard_dtype, copy=True)
-            self._shard = self._pinned_copy(shard) if streamed else shard
-
-    def _pinned_copy(self, values: Tensor) -> Tensor:
-        return pinned.zeros(len(values), values.dtype, self.device).copy_(values)
+            self._shard = own.to(shard_dtype, copy=True)
 
     @property
     def flat(self) -> Tensor | None:

@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -40,19 +41,27 @@ def zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """CPU memory for copies to and from `device`. Torch's own pinned memory would round up to a power of two."""
     if not numel or device.type != "cuda":
         return torch.zeros(numel, dtype=dtype, device="cpu")
-    pages = _Pages(-1, numel * dtype.itemsize, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    tensor = torch.frombuffer(pages, dtype=torch.uint8)
-    tensor[:: mmap.PAGESIZE // 16].zero_()  # many threads fault the pages in; CUDA would use one
-    pages.pin(tensor.data_ptr(), device)
-    return tensor.view(dtype)
+    return pages(numel * dtype.itemsize, device).view(dtype)
+
+
+def pages(nbytes: int, device: torch.device) -> Tensor:
+    """Zero bytes that start at a page and go straight back to the system. They are pinned if `device` is a GPU."""
+    memory = _Pages(-1, nbytes, mmap.MAP_PRIVATE)
+    tensor = torch.frombuffer(memory, dtype=torch.uint8)
+    if device.type == "cuda":
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        tensor[:: mmap.PAGESIZE // 16].zero_()  # many threads fault the pages in; CUDA would use one
+        memory.pin(tensor.data_ptr(), device)
+    return tensor
 
 
 class ReusableBlock:
     """Pinned memory that is handed out again once its last user has let go of it, because pinning is slow."""
 
-    def __init__(self) -> None:
+    def __init__(self, allocate: Callable[[int, torch.dtype, torch.device], Tensor] | None = None) -> None:
+        """`allocate` takes the place of `zeros`."""
+        self._allocate = allocate
         self.block: Tensor | None = None
         self._user: weakref.ref | None = None
 
@@ -60,7 +69,7 @@ class ReusableBlock:
         size = numel * dtype.itemsize
         if self.block is None or len(self.block) < size or (self._user and self._user() is not None):
             self.block = None
-            self.block = zeros(size, torch.uint8, device)
+            self.block = (self._allocate or zeros)(size, torch.uint8, device)
         storage = torch_tensors.own_storage(self.block, 0, size)
         self._user = weakref.ref(storage)
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
