@@ -20,7 +20,7 @@ import zero_core
 from zero_core import ZeroError, adapter
 from zero_core.adapter import deepspeed_files
 
-from . import _deepspeed_plugins, _deepspeed_state, _state
+from . import _deepspeed_plugins, _deepspeed_state, _loading, _state
 from ._deepspeed_plugins import FromDeepSpeedPlugins
 from ._plugin import ZeroPlugin, launch, stand_in_for_deepspeed
 
@@ -67,7 +67,7 @@ class Accelerator(Stock):
         self.zero_config = config = self.zero_plugin._resolved()
         self._pending: list[Optimizer] = []  # of the running prepare()
         self._clipped: set[int] = set()  # by the script, since their optimizer's last step
-        self._main_only = False
+        self._saving_to: Any = None  # the folder of a running save_model()
 
         in_file, script = config.sections.precision, "the script or the launcher's mixed_precision"
         given["mixed_precision"] = adapter.agreed("The precision", in_file, config.source, wanted, script)
@@ -86,7 +86,9 @@ class Accelerator(Stock):
         if isinstance(zero_plugin, FromDeepSpeedPlugins):
             self.state.deepspeed_plugins = zero_plugin.plugins
             self._follow_deepspeed_plugin(trains=True)
+            adapter.shard_while_loading(zero_plugin, FromDeepSpeedPlugins.settings_for_loading)
             return
+        _loading.follow_launcher(self, config)
         if given.get("gradient_accumulation_plugin") is None:  # a Trainer passes one, and accumulates by itself
             steps = self.gradient_accumulation_steps if self.gradient_accumulation_steps != 1 else None
             self.gradient_accumulation_steps = (
@@ -286,19 +288,21 @@ class Accelerator(Stock):
     # Saving
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        if self._saving_to is not None and adapter.is_in_shards(model):
+            on_each_node = self.project_configuration.save_on_each_node
+            saves = self.is_local_main_process if on_each_node else self.is_main_process
+            inner = engine.model if (engine := adapter.engine_of(model)) else getattr(model, "_orig_mod", model)
+            return adapter.stored_state_dict(inner, saves, folder=self._saving_to) or None
         if (engine := adapter.engine_of(model)) is None:
             return super().get_state_dict(model, unwrap)
-        if not self._main_only:
-            return engine.full_state_dict()
-        saves = self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
-        return adapter.stored_state_dict(engine, saves) or None
+        return adapter.full_state_dict(engine)
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        self._main_only = True
+    def save_model(self, model: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+        self._saving_to = save_directory
         try:
-            super().save_model(*args, **kwargs)
+            super().save_model(model, save_directory, *args, **kwargs)
         finally:
-            self._main_only = False
+            self._saving_to = None
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **_: Any) -> Any:
         return _state.save(self, output_dir)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from zero_core import ZeroConfig, adapter
 
+from ._loading import at_stage_3
 from ._plugin import ZeroPlugin, stand_in_for_deepspeed
 
 deepspeed_is_ours = False  # `deepspeed_zero.install()` sets it.
@@ -61,6 +62,10 @@ class FromDeepSpeedPlugins(ZeroPlugin):
     def set_precision(self, precision: str | None) -> None:
         for plugin in self._all:
             plugin.set_mixed_precision(precision or "no")
+
+    def settings_for_loading(self) -> ZeroConfig | None:
+        """Scripts switch the flag off around a model that they will not prepare."""
+        return at_stage_3(self._resolved()) if self.selected.zero3_init_flag else None
 
     def accumulation(self, script_steps: int) -> int:
         """As under DeepSpeed, the plugin's figure wins."""

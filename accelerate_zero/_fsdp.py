@@ -11,9 +11,9 @@ from ._plugin import FLAGS
 
 # In the order of the numbers that older files have, from 1. Each maps to the stage that shards the same things.
 _STAGES = {"full_shard": 3, "shard_grad_op": 2, "no_shard": 1, "hybrid_shard": 3, "hybrid_shard_zero2": 2}
-_HONOURED = "version sharding_strategy reshard_after_forward offload_params".split()
+_HONOURED = "version sharding_strategy reshard_after_forward offload_params cpu_ram_efficient_loading".split()
 _NOT_NEEDED = """auto_wrap_policy transformer_layer_cls_to_wrap min_num_params backward_prefetch
-backward_prefetch_policy forward_prefetch state_dict_type use_orig_params cpu_ram_efficient_loading sync_module_states
+backward_prefetch_policy forward_prefetch state_dict_type use_orig_params sync_module_states
 activation_checkpointing_offload""".split()
 _KNOWN = [*_HONOURED, *_NOT_NEEDED, "activation_checkpointing", "ignored_modules"]
 
@@ -61,6 +61,11 @@ def zero_fields(settings: dict[str, Any], source: str, processes: int, machines:
         fields["device_mesh"] = (replicas, processes // replicas)
     _report(settings, source, strategy, fields)
     return fields
+
+
+def loads_sharded(settings: dict[str, Any], source: str) -> bool:
+    key = "fsdp_cpu_ram_efficient_loading"
+    return key not in settings or _flag(settings, key, source)  # Accelerate's default is true.
 
 
 def _refuse_what_changes_the_result(settings: dict[str, Any], source: str) -> None:

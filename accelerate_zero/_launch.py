@@ -79,6 +79,7 @@ def _adapt(flags: Any, stock_file: Path) -> None:
         settings["source"] = str(path or "the launcher's flags")
         machines = flags.num_machines or stock.get("num_machines", 1)
         settings["fsdp"] = _fsdp.zero_fields(fsdp, settings["source"], processes, machines)
+        settings["loads_sharded"] = _fsdp.loads_sharded(fsdp, settings["source"])
     stock |= {"distributed_type": "MULTI_GPU" if processes > 1 else "NO", "num_processes": processes}
     stock_file.write_text(yaml.safe_dump(stock | {"use_cpu": settings["cpu"]}))
     os.environ.update({LAUNCH_VARIABLE: json.dumps(settings), "ACCELERATE_USE_CPU": str(settings["cpu"]).lower()})
@@ -113,6 +114,8 @@ def _export_defaults_of_plugins(settings: dict[str, Any]) -> None:
     if settings["deepspeed"]:
         config = ZeroConfig(**deepspeed_files.read(settings["deepspeed"], settings["source"], quiet=True))
         os.environ["ACCELERATE_DEEPSPEED_ZERO_STAGE"] = str(config.stage)
+        if not settings["loads_sharded"]:
+            os.environ["ACCELERATE_DEEPSPEED_ZERO3_INIT"] = "false"
         offloads = ("OPTIMIZER", config.offload_optimizer, "state"), ("PARAM", config.offload_params, "weights")
         for name, is_offloaded, kind in offloads:
             device = "nvme" if config.offload_path and kind not in config.sections.in_memory else "cpu"

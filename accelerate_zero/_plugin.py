@@ -31,12 +31,12 @@ _TRANSLATED = {
     "gradient_accumulation_steps": ("gradient_accumulation_steps",),
     "gradient_clipping": ("gradient_clipping",),
 }
-_NOT_NEEDED = """zero3_init_flag zero3_save_16bit_model
+_NOT_NEEDED = """zero3_save_16bit_model
 deepspeed_multinode_launcher deepspeed_hostfile deepspeed_exclusion_filter deepspeed_inclusion_filter
 deepspeed_moe_layer_cls_names mixed_precision""".split()
 _MUST_AGREE = """stage offload_optimizer offload_params offload_fraction offload_path gradient_clipping
 gradient_accumulation_steps""".split()
-FLAGS = (*_TRANSLATED, "deepspeed_config_file")
+FLAGS = (*_TRANSLATED, "deepspeed_config_file", "zero3_init_flag")
 
 
 class ZeroPlugin:
@@ -58,7 +58,7 @@ class ZeroPlugin:
         self.async_checkpoints = async_checkpoints
         self.adapter_only = adapter_only
         # The script's settings may be valid only with the launcher's stage or offloading.
-        launched = {} if self._has_config else _launched_fields(stage or 0, quiet=True)
+        launched = {} if self._has_config else launched_fields(stage or 0, quiet=True)
         needed = ("stage", "offload_optimizer", "offload_params", "offload_path")
         implied = {name: launched[name] for name in needed if name in launched}
         self.config = adapter.make_config(config, **implied | self._settings)
@@ -67,7 +67,7 @@ class ZeroPlugin:
         """The launcher's settings fill in what the script leaves open."""
         own = self.config.replace(source=self.config.source or "ZeroPlugin")
         script_has_settings = self._has_config or bool(self._settings)
-        launched = _launched_fields(own.stage if self._has_config else self._settings.get("stage", 0))
+        launched = launched_fields(own.stage if self._has_config else self._settings.get("stage", 0))
         if not launched:
             return own if script_has_settings else own.replace(source="the defaults")
 
@@ -82,7 +82,7 @@ class ZeroPlugin:
         return own.replace(**launched | given | {"source": source})
 
 
-def _launched_fields(script_stage: int, quiet: bool = False) -> dict[str, Any]:
+def launched_fields(script_stage: int, quiet: bool = False) -> dict[str, Any]:
     if fields := launch().get("fsdp"):
         return fields | {"source": launch()["source"]}
     config = launch().get("deepspeed")
@@ -151,8 +151,12 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
                 raise ValueError(f"{found}: {parent} must be an object in braces, not {node!r:.60}.")
         in_file = read(node.get(key))
         node[key] = adapter.agreed(name, None if in_file == "auto" else in_file, file, value, launcher)
+    loads_sharded = deepspeed_files.typed(section.get("zero3_init_flag"))
+    if loads_sharded not in (True, False, None, "auto"):
+        raise ValueError(f"{launcher}: zero3_init_flag must be true or false, not {loads_sharded!r:.60}.")
     return {
         "deepspeed": deepspeed,
+        "loads_sharded": bool(deepspeed) and loads_sharded is not False,
         "source": " and ".join(sources),
         "cpu": deepspeed_files.typed(tree.get("use_cpu")) is True,
     }

@@ -4,10 +4,12 @@ from typing import Any
 
 import transformers
 
+from ._loading import follow_training_arguments
 from ._plugin import ZeroPlugin
 from ._trainer_parts import ShardedTrainer, accept_deepspeed_files
 
 accept_deepspeed_files(transformers.TrainingArguments)
+follow_training_arguments(transformers.TrainingArguments)
 
 
 class ZeroMixin(ShardedTrainer):

@@ -162,15 +162,18 @@ class ShardedTrainer(Base):
 
     # Checkpoints: the model's usual files, and in a subfolder the optimizer with the masters.
 
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        if (engine := adapter.engine_of(self.model)) is not None:
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if adapter.is_in_shards(self.model):
+            model = engine.model if (engine := adapter.engine_of(self.model)) else self.model
             # No name is left out, because a subclass may write any. A weight that is not gathered here stays in the
             # dict as the parameter itself, which is gathered if it is read.
-            state = engine.model.state_dict(keep_vars=True)
-            names = names_to_gather(getattr(engine.model, "_orig_mod", engine.model), state)
-            self._whole_state = state | adapter.stored_state_dict(engine, self.args.should_save, names.__contains__)
+            state, folder = model.state_dict(keep_vars=True), output_dir or self.args.output_dir
+            names = names_to_gather(getattr(model, "_orig_mod", model), state)
+            self._whole_state = state | adapter.stored_state_dict(
+                model, self.args.should_save, names.__contains__, folder
+            )
         try:
-            super().save_model(*args, **kwargs)
+            super().save_model(output_dir, *args, **kwargs)
         finally:
             self._whole_state = None
 

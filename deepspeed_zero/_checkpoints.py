@@ -202,7 +202,7 @@ def save_16bit_model(
         return False
     if engine.global_rank == 0:  # The others serve it, whatever they do next.
         state = engine.module.state_dict(keep_vars=True)
-        on_cpu = functools.cache(lambda tensor: tensor.detach().to("cpu", copy=True))  # Tied weights stay tied.
+        on_cpu = functools.cache(adapter.copier(engine.module, save_dir))  # Tied weights stay tied.
         for name, value in list(state.items()):
             if exclude_frozen_parameters and isinstance(value, nn.Parameter) and not value.requires_grad:
                 del state[name]

@@ -342,7 +342,7 @@ class DeepSpeedEngine(Getters, nn.Module):
         frozen = {name for name, p in self.module.named_parameters(remove_duplicate=False) if not p.requires_grad}
         wanted = (lambda name: name not in frozen) if exclude_frozen_parameters else None
         dtypes = {name: param.dtype for name, param in self.module.named_parameters(remove_duplicate=False)}
-        state = adapter.stored_state_dict(self.zero_engine, self.global_rank == 0, wanted)
+        state = adapter.stored_state_dict(self.zero_engine.model, self.global_rank == 0, wanted)
         if self.global_rank != 0:
             return None
         cast: dict[int, Tensor] = {}  # Tied weights stay tied.
@@ -362,8 +362,11 @@ class DeepSpeedEngine(Getters, nn.Module):
     def empty_partition_cache(self) -> None:
         """Nothing is left to do: stage 3 releases all weights after each forward and backward."""
 
-    offload_states = staticmethod(ZeroOptimizer.offload_states)
-    reload_states = staticmethod(ZeroOptimizer.reload_states)
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        self.zero_engine.sleep()
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self.zero_engine.wake()
 
     def destroy(self) -> None:
         """Lets go of the optimizer and the gradients. The model keeps its weights, and can be initialized again."""

@@ -6,13 +6,17 @@ import types
 import weakref
 from typing import Any
 
+from zero_core import ZeroConfig, adapter
+
 from ._for_accelerate import combined, hidden_from_stock_code, launcher_asks, state_has_plugins
+from ._zero import settings_for_building
 
 
 def steer_config(module: Any) -> None:
     """`is_deepspeed_zero3_enabled()` stays false, so that transformers, PEFT and scripts treat weights as whole.
 
     To them they are. A `HfDeepSpeedConfig` itself still tells its stage, and `deepspeed_config()` gives its dict.
+    While one for stage 3 is in force, `from_pretrained` loads in shards.
     """
 
     def set_hf_deepspeed_config(config: Any) -> None:
@@ -27,8 +31,26 @@ def steer_config(module: Any) -> None:
     module.set_hf_deepspeed_config = set_hf_deepspeed_config
     if earlier := module._hf_deepspeed_config_weak_ref and module._hf_deepspeed_config_weak_ref():
         set_hf_deepspeed_config(earlier)
+    _shard_while_loading(module, earlier)
     if module.DeepSpeedConfig is object:
         _give_base_class(module)
+
+
+def _shard_while_loading(module: Any, earlier: Any) -> None:
+    def settings(config: Any) -> ZeroConfig | None:
+        is_in_force = module.deepspeed_config() is config.config
+        return settings_for_building(config.config) if is_in_force and config.is_zero3() else None
+
+    stock = module.HfDeepSpeedConfig.__init__
+
+    @functools.wraps(stock)
+    def init(config: Any, *args: Any, **kwargs: Any) -> None:
+        stock(config, *args, **kwargs)
+        adapter.shard_while_loading(config, settings)
+
+    module.HfDeepSpeedConfig.__init__ = init
+    if hasattr(earlier, "config"):
+        adapter.shard_while_loading(earlier, settings)
 
 
 def _give_base_class(module: Any) -> None:

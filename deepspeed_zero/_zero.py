@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from zero_core import adapter
+from zero_core import ZeroConfig, adapter, sharded_init
 
 from ._comm import init_distributed
 
@@ -44,19 +44,47 @@ def give_parameters_their_ds_sizes() -> None:
     nn.Parameter.ds_numel = _SameAs(lambda param: param.numel())  # type: ignore[attr-defined]
 
 
-class Init(contextlib.ContextDecorator):
-    """The model is built whole, and `initialize` shards it."""
+def settings_for_building(config: Any) -> ZeroConfig:
+    """From DeepSpeed's config, if there is one. `initialize` is the one to report what is wrong with that."""
+    with contextlib.suppress(ValueError):
+        if config is not None:
+            return ZeroConfig(**adapter.deepspeed_files.read(config, quiet=True, script_stage=3))
+    return ZeroConfig(stage=3)
 
-    def __init__(self, module: nn.Module | None = None, *args: Any, enabled: bool = True, **options: Any) -> None:
-        if enabled:
-            init_distributed()
-            give_parameters_their_ds_sizes()
+
+class Init(contextlib.ContextDecorator):
+    """`sharded_init`. The model keeps its dtype and device, and `initialize` casts and moves it."""
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: Any = None,
+        *args: Any,
+        config_dict_or_path: Any = None,
+        config: Any = None,
+        enabled: bool = True,
+        **options: Any,
+    ) -> None:
+        self._settings = None
+        self._blocks: list[contextlib.AbstractContextManager] = []
+        if not enabled:
+            return
+        init_distributed()
+        give_parameters_their_ds_sizes()
+        self._settings = settings_for_building(config_dict_or_path or config).replace(process_group=data_parallel_group)
+        if module is not None:
+            with self:
+                for inner in module.modules():
+                    for name, param in list(inner.named_parameters(recurse=False, remove_duplicate=False)):
+                        inner.register_parameter(name, param)
 
     def __enter__(self) -> "Init":
+        self._blocks.append(sharded_init(self._settings) if self._settings else contextlib.nullcontext())
+        self._blocks[-1].__enter__()
         return self
 
-    def __exit__(self, *error: object) -> None:
-        return None
+    def __exit__(self, *error: Any) -> None:
+        self._blocks.pop().__exit__(*error)
 
 
 class GatheredParameters:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from zero_core import adapter
 
 from ._config import DeepSpeedConfig
-from ._logging import log_dist, logger
+from ._logging import log_dist
 from ._scaling import GradientScale
 
 
@@ -94,13 +94,14 @@ class ZeroOptimizer(Optimizer):
         for group in self.param_groups:
             group["lr"] = lr
 
-    @staticmethod
-    def offload_states(*args: Any, **kwargs: Any) -> None:
-        logger.warning_once("offload_states() frees nothing here. To keep state off the GPU, use offload_optimizer.")
+    def offload_states(self, *args: Any, **kwargs: Any) -> None:
+        """Everything goes, whatever the arguments name, and comes back at its next use."""
+        if engine := adapter.engine_of(self._module):
+            engine.sleep()
 
-    @staticmethod
-    def reload_states(non_blocking: bool = False) -> None:
-        """`offload_states` has moved nothing."""
+    def reload_states(self, non_blocking: bool = False) -> None:
+        if engine := adapter.engine_of(self._module):
+            engine.wake()
 
     def refresh_fp32_params(self) -> None:
         """Nothing is left to do: what a script writes to the weights reaches the masters by itself."""

@@ -92,7 +92,11 @@ class CommonMixin(Strategy):
 
     @contextlib.contextmanager
     def _stage_3_init(self, empty_init: bool | None) -> Iterator[None]:
-        """Builds off the GPU. Only rank 0's values count, so the other ranks leave their memory untouched."""
+        """Builds off the GPU, and in shards.
+
+        The Trainer's `init_module` comes before the ranks are connected. Only rank 0's values count, so there the other
+        ranks leave their memory untouched.
+        """
         fabric = "lightning.fabric" if self._package.startswith("lightning.") else "lightning_fabric"
         skip_init = importlib.import_module(f"{fabric}.utilities.init")._EmptyInit
         emptied = WeakIdKeyDictionary()
@@ -105,6 +109,9 @@ class CommonMixin(Strategy):
 
         if empty_init:
             with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+                yield
+        elif torch.distributed.is_initialized():
+            with zero_core.sharded_init(self.zero_config):
                 yield
         else:
             with skip_init(enabled=self.global_rank != 0):

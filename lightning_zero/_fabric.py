@@ -28,6 +28,11 @@ class FabricMixin(CommonMixin):
         if "_package" in vars(cls):  # This holds once for each of Lightning's two packages, and not for a user's class.
             _leave_moving_to_sharding(importlib.import_module(cls._package).Fabric)
 
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.zero_config.stage == 3:  # One rank alone may build a model in `init_module`.
+            adapter.expect_sharded_init(self.zero_config, holder=self)
+
     @contextlib.contextmanager
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         if self.zero_config.stage == 3:

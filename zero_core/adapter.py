@@ -4,11 +4,12 @@ It is internal to plain-zero, so these names may change. An adapter has no colle
 
     settings      make_config, for_engine, agreed, accumulation, model_state
                   `deepspeed_files` has what a DeepSpeed config describes
+    building      shard_while_loading, expect_sharded_init, is_in_shards, after_import
     training      engine_of, add_optimizer, empty_loss, join, meet, detach_if_room
     in backward   multiply_gradients, backward_id, at_end_of_backward
     parameters    master_of, set_master, optimizer_state_of, set_optimizer_state, broadcast_weights, of_every_rank,
                   keeping_gathered
-    saving        stored_state_dict, snapshot, wait_for_saves, random_state
+    saving        stored_state_dict, full_state_dict, copier, snapshot, wait_for_saves, random_state
     loading       is_checkpoint, holds_checkpoint, is_deepspeeds, open_checkpoint, set_random_state
     unsharded     read_alone, read_weights, with_base
 """
@@ -16,6 +17,7 @@ It is internal to plain-zero, so these names may change. An adapter has no colle
 import dataclasses
 import os
 import random
+import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,12 +27,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _settings as deepspeed_files
+from ._base.imports import after_import
 from ._base.torch_autograd import at_end_of_backward, backward_id
 from ._checkpoint.format import is_checkpoint
 from ._checkpoint.load import Checkpoint
 from ._checkpoint.locate import holds_checkpoint, is_deepspeeds
 from ._checkpoint.snapshot import Snapshot
 from ._checkpoint.unsharded import read_alone, read_weights, with_base
+from ._model.building import expect as expect_sharded_init
 from ._model.estimate import model_state
 from ._model.parameter_access import (
     broadcast_weights,
@@ -41,22 +45,27 @@ from ._model.parameter_access import (
     set_master,
     set_optimizer_state,
 )
+from ._model.pretrained import shard_while_loading
+from ._model.save_pretrained import is_worth_spilling
 from ._model.services import Services, all_services, services_for
 from ._model.sharded_model import sharded_model_of
 from ._optim.sharded_optimizer import CONVERTED
+from ._params import init_shards
 from ._params.exact import whole_state_dict
 from ._params.model_params import models_of
 from ._settings._sections import Sections
 from ._storage import machine
+from ._storage.spill import spilled
 from .config import ZeroConfig
 from .engine import Engine
 
 __all__ = [
-    "Checkpoint", "Snapshot", "accumulation", "add_optimizer", "agreed", "at_end_of_backward", "backward_id",
-    "broadcast_weights", "deepspeed_files", "detach_if_room", "empty_loss", "engine_of", "for_engine",
-    "holds_checkpoint", "is_checkpoint", "is_deepspeeds", "join", "keeping_gathered", "make_config", "master_of",
-    "meet", "model_state", "multiply_gradients", "of_every_rank", "open_checkpoint", "optimizer_state_of",
-    "random_state", "read_alone", "read_weights", "set_master", "set_optimizer_state", "set_random_state", "snapshot",
+    "Checkpoint", "Snapshot", "accumulation", "add_optimizer", "after_import", "agreed", "at_end_of_backward",
+    "backward_id", "broadcast_weights", "copier", "deepspeed_files", "detach_if_room", "empty_loss", "engine_of",
+    "expect_sharded_init", "for_engine", "full_state_dict", "holds_checkpoint", "is_checkpoint", "is_deepspeeds",
+    "is_in_shards", "join", "keeping_gathered", "make_config", "master_of", "meet", "model_state",
+    "multiply_gradients", "of_every_rank", "open_checkpoint", "optimizer_state_of", "random_state", "read_alone",
+    "read_weights", "set_master", "set_optimizer_state", "set_random_state", "shard_while_loading", "snapshot",
     "stored_state_dict", "wait_for_saves", "with_base",
 ]  # fmt: skip
 
@@ -176,24 +185,47 @@ def multiply_gradients(engine: Engine, factor: Callable[[], float]) -> None:
 def detach_if_room(engine: Engine, device: torch.device) -> bool:
     """Gives users a plain model back after training, unless it is one that only fits sharded. Every rank calls it."""
     size = sum(param.numel() * 4 for param in engine.model.parameters())
-    if device.type == "cuda":
-        room = torch.cuda.get_device_properties(device).total_memory / 2
-    else:
-        free = machine.free_memory() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        room = free / 2 / machine.ranks_here()
     coordinator = engine._services.coordinator
-    fits = all(coordinator.meet("the end of training", size < room))
-    if fits:
-        engine.detach(device, optimizer_state=False)
+    fits = all(coordinator.meet("the end of training", machine.has_room(size, device)))
+    if fits and engine.attached:  # One that has never been whole need not become so just to be saved.
+        engine._sharded.detach(device, plain_state=False, lazily=engine._sharded.placer.was_never_whole)
     return fits
 
 
 # Saving and loading
 
 
-def stored_state_dict(engine: Engine, keep: bool, wanted: Callable[[str], bool] | None = None) -> dict[str, Any]:
-    """The state as `detach` would leave it, on the CPU. A rank that does not `keep` it only helps."""
-    return whole_state_dict(engine.model, keep, as_stored=True, wanted=wanted)
+def stored_state_dict(
+    model: nn.Module, keep: bool, wanted: Callable[[str], bool] | None = None, folder: str | os.PathLike | None = None
+) -> dict[str, Any]:
+    """The state as `detach` would leave it, on the CPU. A rank that does not `keep` it only helps.
+
+    If it is to be saved to `folder`, a large stage-3 model waits there and not in memory.
+    """
+    if folder is not None and keep and is_worth_spilling(model):
+        os.makedirs(folder, exist_ok=True)
+        return whole_state_dict(model, keep, as_stored=True, wanted=wanted, folder=folder)
+    return whole_state_dict(model, keep, as_stored=True, wanted=wanted)
+
+
+def copier(model: nn.Module, folder: str | os.PathLike) -> Callable[[Tensor], Tensor]:
+    """Copies a tensor of the model to the CPU, to be saved to `folder`. Those of a large stage-3 model wait there."""
+    if not is_worth_spilling(model):
+        return lambda tensor: tensor.detach().to("cpu", copy=True)
+    os.makedirs(folder, exist_ok=True)
+    return lambda tensor: spilled(tensor.detach(), tensor.dtype, folder)
+
+
+def full_state_dict(engine: Engine) -> dict[str, Any]:
+    """Like the engine's own. That of a model that has never been whole is mapped from temporary files."""
+    spills = engine._sharded.placer.was_never_whole and is_worth_spilling(engine.model)
+    folder = os.path.expanduser(engine.config.offload_path or tempfile.gettempdir()) if spills else None
+    return whole_state_dict(engine.model, keep=True, as_stored=False, folder=folder)
+
+
+def is_in_shards(model: nn.Module) -> bool:
+    """Whether it has an engine, or parameters that `sharded_init` holds."""
+    return engine_of(model) is not None or any(map(init_shards.keeper_of, model.parameters()))
 
 
 def snapshot(config: ZeroConfig) -> Snapshot:

@@ -60,7 +60,7 @@ class ZeroConfig:
     timeout: _Positive = 1800.0
     offload_optimizer: _Flag = False
     offload_params: _Flag = False
-    offload_fraction: _Fraction = 1.0
+    offload_fraction: Annotated[_Fraction | Literal["auto"], 'a number from 0 to 1, or "auto"'] = 1.0
     offload_path: _Path = None
     offload_host_gb: Annotated[Annotated[int | float, Ge(0)] | Literal["auto"], 'a number of at least 0, or "auto"'] = 0
     process_group: _Group = None

@@ -1,4 +1,4 @@
-"""`shard`, and the engine that it returns."""
+"""`shard`, the engine that it returns, and `sharded_init`."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._base.errors import ZeroError, announce
-from ._model import admission, preparation, room
+from ._model import admission, building, preparation, room, whole_weights
 from ._model.memory import Memory
 from ._model.services import services_for
 from ._model.sharded_model import ShardedModel
@@ -54,7 +54,8 @@ def shard(
     # Optimizer state that was loaded under an earlier engine still waits for its optimizer.
     waiting = (earlier.on_new_optimizer for earlier in models_of(model.parameters()))
     sharded.params.on_new_optimizer = next(filter(None, waiting), None)
-    sharded.attach(preparation.predecessors(sharded), init)
+    trained = [param for optimizer in optimizers for group in optimizer.param_groups for param in group["params"]]
+    sharded.attach(preparation.predecessors(sharded), init, trained)
     converted = [services.convert(optimizer, sharded.params) for optimizer in optimizers]
     # Gradients from before shard() are still local to each rank. Average them now: otherwise the first
     # clip_grad_norm_ would compute a different norm on every rank.
@@ -62,6 +63,17 @@ def shard(
     if services.comm.rank == 0:
         announce(preparation.summary(config, services.comm, converted))
     return Engine(sharded)
+
+
+def sharded_init(config: ZeroConfig | None = None, **settings: Any) -> contextlib.AbstractContextManager[None]:
+    """Models that are built or loaded in here are sharded as they appear, so that no rank holds them whole.
+
+    Every rank enters it, and all get rank 0's values. Use the models as usual, and pass them to `shard` with any
+    settings. Of the settings here, those count that say over which ranks and where the weights lie.
+    """
+    if not isinstance(config, ZeroConfig | None):
+        raise TypeError(f"`config` must be a ZeroConfig, not {type(config).__name__}.")
+    return building.sharding((config or ZeroConfig(stage=3)).replace(**settings), as_rank_0=True)
 
 
 class Engine:
@@ -132,6 +144,28 @@ class Engine:
         """The model's state as plain CPU copies, at master precision. With `rank0_only` other ranks get `{}`."""
         comm = self._services.comm
         return whole_state_dict(self.model, keep=not rank0_only or comm.rank == 0, as_stored=False)
+
+    def iter_weights(
+        self, dtype: torch.dtype | None = None, merge_adapters: bool = False
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The names of `state_dict()`, each with a whole copy on its device. It gathers a bucket at a time.
+
+        Floating-point tensors have `dtype`, or else the one that the model computes with. With `merge_adapters` the
+        names and values are those after PEFT's `merge_and_unload()`. One rank alone may call it, also while asleep.
+        """
+        self._require_attached()
+        if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
+            raise TypeError(f"`dtype` must be None or a floating-point torch.dtype, not {dtype!r}.")
+        return whole_weights.iter_weights(self.model, dtype, merge_adapters)
+
+    def sleep(self) -> None:
+        """Moves this rank's weights, gradients and optimizer state to CPU memory, and frees the GPU's."""
+        self._require_attached()
+        self._sharded.sleep()
+
+    def wake(self) -> None:
+        """Brings back what `sleep` has moved. The next use of the model would do so too."""
+        self._params.wake()
 
     def save(
         self,

@@ -119,7 +119,7 @@ def test_hooks_that_take_the_weights_out(stage, tmp_path):
 @STAGES
 def test_a_hook_hands_its_weights_to_safetensors(stage, tmp_path):
     job, path = Job(stage, mixed_precision="bf16").epoch(), tmp_path / "own.safetensors"
-    masters = adapter.stored_state_dict(job.accelerator.engine(job.model), keep=True)
+    masters = adapter.stored_state_dict(job.model, keep=True)
     job.accelerator.register_save_state_pre_hook(lambda models, weights, folder: save_file(weights.pop(), path))
     if job.accelerator.is_main_process:
         job.accelerator.save_state(tmp_path)
@@ -165,7 +165,7 @@ CASTS = {"float": torch.float32, "half": torch.float16, "cpu": torch.float32}
 @pytest.mark.parametrize("cast", CASTS)
 def test_casting_on_the_main_process_before_end_training(stage, precision, cast):
     job = Job(stage, mixed_precision=precision).epoch()
-    masters = adapter.stored_state_dict(job.accelerator.engine(job.model), keep=True)
+    masters = adapter.stored_state_dict(job.model, keep=True)
     if job.accelerator.is_main_process:
         saved = {name: value.clone() for name, value in getattr(job.plain, cast)().state_dict().items()}
     job.accelerator.detach()  # It is what end_training does before it destroys the process group.

@@ -87,6 +87,14 @@ def test_three_adapters_example_under_torchrun(tiny, tmp_path):
     assert_learned(finish(start(*command, *example_options(tiny, tmp_path))), tmp_path)
 
 
+@pytest.mark.exhaustive
+def test_rl_example_under_torchrun(tiny, tmp_path):
+    command = "torchrun", "--standalone", "--nproc-per-node", 2, "examples/rl_shared_gpu.py", "--model", tiny
+    assert "step 2: " in finish(start(*command, "--out", tmp_path, "--steps", 3, "--samples", 32))
+    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    assert all(param.abs().sum() > 0 for name, param in loaded.named_parameters() if "lora_B" in name)
+
+
 def check_stock_script(output, folder, stage, steps):
     assert f"plain-zero: stage {stage} on 2 ranks" in output
     result = torch.load(folder / "result.pt")

@@ -115,9 +115,9 @@ def test_a_frozen_base_is_not_gathered(setup, tmp_path):
     trainer.accelerator.prepare(trainer.model)
     stored_state_dict = adapter.stored_state_dict
 
-    def recording(engine, keep, wanted):
-        gathered.extend(filter(wanted, engine.model.state_dict(keep_vars=True)))
-        return stored_state_dict(engine, keep, wanted)
+    def recording(model, keep, wanted, folder):
+        gathered.extend(filter(wanted, model.state_dict(keep_vars=True)))
+        return stored_state_dict(model, keep, wanted, folder)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(adapter, "stored_state_dict", recording)

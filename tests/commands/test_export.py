@@ -81,3 +81,31 @@ def test_inspect(capsys, tmp_path):
     assert "optimizer optimizers/0: AdamW, state for 3 of 4 tensors, at step 2" in text
     assert main(["inspect", str(tmp_path)]) == 1
     assert "has no checkpoint.json" in capsys.readouterr().err
+
+
+@pytest.mark.ranks(2)
+def test_the_function_writes_a_mixture_of_experts_as_save_pretrained_does(tmp_path):
+    from transformers import AutoModelForCausalLM, MixtralConfig
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = AutoModelForCausalLM.from_config(
+        MixtralConfig(vocab_size=61, num_hidden_layers=2, num_local_experts=3, **sizes)
+    )
+    plain, engine = copy.deepcopy(model).bfloat16(), zero_core.shard(model.to(DEVICE), **settings_for(3))
+    engine.save(tmp_path / "saved")
+    out = tmp_path / f"out{dist.get_rank()}"
+    assert zero_core.export(str(tmp_path / "saved"), out, dtype=torch.bfloat16, file_mb=0.003) == []
+    if dist.get_rank() == 0:
+        plain.save_pretrained(tmp_path / "stock")
+        written = {name: value for file in out.glob("*.safetensors") for name, value in load_file(file).items()}
+        assert "model.layers.1.block_sparse_moe.experts.2.w3.weight" in written
+        assert_same(written, load_file(tmp_path / "stock" / "model.safetensors"), 0)
+        loaded, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+        assert not any(report.values())
+        assert_same(loaded.state_dict(), plain.state_dict(), 0)
+
+
+@pytest.mark.parametrize("wrong", [{"dtype": "int8"}, {"dtype": "half precision"}, {"file_mb": 0}, {"file_mb": "1"}])
+def test_the_function_refuses_bad_arguments(wrong, tmp_path):
+    with pytest.raises(ValueError, match=f"`{next(iter(wrong))}` must be"):
+        zero_core.export(FIXTURE, tmp_path / "out", **wrong)

@@ -36,6 +36,10 @@ def plan(tmp_path, capsys):
         ("--gpus 1 --gpu-memory 24 --lora 16", "stage=2"),
         ("--gpus 1 --gpu-memory 8 --lora 16", "stage=3, offload_params=True"),
         ("--gpus 1 --gpu-memory 8", "stage=3, offload_optimizer=True, offload_params=True"),
+        (
+            "--gpus 1 --gpu-memory 8 --host-memory 64",
+            "stage=3, offload_optimizer=True, offload_params=True, offload_path=DIR, offload_host_gb=32",
+        ),
     ],
 )
 def test_it_recommends_the_fastest_that_fits(plan, flags, best):
@@ -48,11 +52,22 @@ def test_figures_and_refusals(plan, tmp_path):
     assert "6,738,415,616 parameters" in output
     assert re.search(rf"stage=2 +{6738415616 * (2 + 14 / 8) / 2**30:.2f}", output)
     assert re.search(rf"stage=2, offload_optimizer=True +12.55 +\S+ +{6738415616 * 7 / 2**30:.2f}", output)
-    assert "Nothing fits" in plan("--gpus", 1, "--gpu-memory", 8, "--host-memory", 64)
+    assert "Nothing fits" in plan("--gpus", 1, "--gpu-memory", 8, "--host-memory", 64, "--disk", 50)
     assert "its folder or its config.json" in plan("--gpus", 1, "--gpu-memory", 8, model=tmp_path / "no", status=1)
     assert "do not divide evenly" in plan("--gpus", 3, "--gpu-memory", 8, "--machines", 2, status=1)
     with pytest.raises(SystemExit):
         plan("--gpus", 0, "--gpu-memory", 8)
+
+
+@pytest.mark.parametrize("place", ["pipeline", "pipeline/unet", "pipeline/unet/config.json"])
+def test_a_diffusers_model(plan, place, tmp_path):
+    from diffusers import UNet2DModel
+
+    with torch.device("meta"):
+        unet = UNet2DModel()
+    unet.save_config(tmp_path / "pipeline" / "unet")
+    assert f"{unet.num_parameters():,} parameters" in plan("--gpus", 2, "--gpu-memory", 8, model=tmp_path / place)
+    assert "fits: stage=2" in plan("--gpus", 2, "--gpu-memory", 8, "--lora", 4, model=tmp_path / place)
 
 
 def test_its_adapters_are_those_of_peft(tmp_path):
@@ -74,11 +89,13 @@ def test_each_row_is_what_a_run_holds(lora, tmp_path):
         base, model, x = live_bytes(), llama(4, **sizes).bfloat16(), torch.ones(1, 2, dtype=torch.long, device=DEVICE)
         model = get_peft_model(model, LoraConfig(r=lora, target_modules="all-linear")) if lora else model
         optimizer = adamw(param for param in model.parameters() if param.requires_grad)
-        engine = zero_core.shard(model, optimizer, param_dtype=torch.bfloat16, device=DEVICE, **row.settings)
+        settings = row.settings | ({"offload_path": folder} if row.disk else {})
+        engine = zero_core.shard(model, optimizer, param_dtype=torch.bfloat16, device=DEVICE, **settings)
         for _ in range(2):
             model(x, labels=x).loss.backward()
         optimizer.step()
-        assert engine.memory().total == pytest.approx(row.state + row.cpu, rel=0.03), row
+        assert engine.memory().total == pytest.approx(row.state + (row.disk or row.cpu), rel=0.03), row
+        assert sum(sizes.get("disk", 0) for sizes in engine.memory().values()) == pytest.approx(row.disk, rel=0.03)
         if not row.cpu or DEVICE == "cuda":  # on the CPU the tensors that Python reaches include the copy buffers
             assert live_bytes() - base == pytest.approx(row.state, rel=0.05, abs=2**14), row
         del model, optimizer, engine

@@ -19,6 +19,7 @@ from tests.support import accelerate_runs, lightning_runs
 from tests.support.accelerate_runs import accelerator_for, epoch, new_model, prepared, reset, trainer_for
 from tests.support.harness import Tower, adamw, assert_same
 from tests.support.lightning_runs import DDP, Steps, cluster, fitted, outcome
+from tests.support.loading import everything_counts, pretrained, share_released
 from tests.support.ranks import DEVICE
 from zero_core import adapter
 
@@ -288,6 +289,36 @@ def test_lightnings_strategy(packages, tmp_path):
     trainer_package, fabric_package = packages.split()
     check_lightnings_trainer(trainer_package, tmp_path)
     check_fabric(fabric_package)
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_each_way_to_load_in_shards(tmp_path):
+    from transformers import AutoModelForCausalLM
+    from transformers.integrations import deepspeed as integration
+
+    deepspeed_zero.install()
+    folder, config = pretrained(new_model(), tmp_path), {"zero_optimization": {"stage": 3}}
+
+    def loaded():
+        return share_released(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16))
+
+    with everything_counts():
+        with deepspeed_zero.zero.Init(config_dict_or_path=config):
+            assert share_released(Tower()) < 1 and loaded() > 0.9  # The last parameter waits for the next.
+        deepspeed_zero.zero.Init(module=(model := Tower()))
+        assert share_released(model) == 1 and loaded() == 0
+
+        _kept_alive = integration.HfDeepSpeedConfig(config)
+        assert loaded() == 1
+        integration.unset_hf_deepspeed_config()
+        assert loaded() == 0
+
+        reset()
+        accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=3, zero3_init_flag=True))
+        assert loaded() == 1
+        with accelerator.deepspeed_plugin.zero3_init_context_manager(enable=False):
+            assert loaded() == 0
+        assert loaded() == 1
 
 
 @pytest.mark.exhaustive

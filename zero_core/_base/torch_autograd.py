@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .modes import internal, no_torch_overrides
-from .torch_tensors import fills_own_memory, storage_id
+from .torch_tensors import fills_own_memory, marks_ignored, storage_id
 
 backward_id = torch._C._current_graph_task_id  # -1 outside backward
 running_node = torch._C._current_autograd_node
@@ -32,7 +32,7 @@ def active_saved_hooks() -> tuple[Callable, Callable] | None:
 
 def accumulator(param: Tensor) -> Any:
     """The node that adds into `param.grad`. It stays the same while it is held, also if the parameter is frozen."""
-    with no_torch_overrides(), torch.inference_mode(False), torch.enable_grad():
+    with no_torch_overrides(), torch.inference_mode(False), torch.enable_grad(), marks_ignored():
         wanted = param.requires_grad
         param.requires_grad_(True)
         node = torch.autograd.graph.get_gradient_edge(param).node

@@ -23,6 +23,14 @@ def own_tensors(module: nn.Module) -> Iterable[Tensor]:
     return [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
 
 
+def keep_parameters_in(module: nn.Module, kind: type, instead_of: type) -> bool:
+    """Changes the class of the dict that holds a module's parameters. False if that was not `instead_of`."""
+    if type(module._parameters) is not instead_of:
+        return False
+    vars(module)["_parameters"] = kind(module._parameters)
+    return True
+
+
 def map_buffers(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Replaces each buffer; tied ones stay tied."""
     converted = {buffer: convert(buffer) for buffer in model.buffers()}

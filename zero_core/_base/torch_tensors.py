@@ -120,17 +120,22 @@ def marked(tensor: Tensor) -> Tensor:
         return alias.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def marks_ignored() -> Any:
+    """A context for operators that read no values."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_MARK))
+
+
 def is_marked(tensor: Tensor) -> bool:
     return torch._C._dispatch_keys(tensor).has(_MARK)
 
 
-def intercept_marked(on_use: Callable[[Any, tuple, dict], Any]) -> Any:
-    """Outside `internal`, that is. It lasts for as long as the result is held."""
+def intercept_marked(on_use: Callable[[Any, tuple, dict], Any], even_internal: Callable[[tuple, dict], Any]) -> Any:
+    """Inside `internal` only for the arguments that `even_internal` picks. It lasts while the result is held."""
 
     def fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch._C._is_torch_function_all_disabled():
+        if not torch._C._is_torch_function_all_disabled() or even_internal(args, kwargs):
             return on_use(op, args, kwargs)
-        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_MARK)):
+        with marks_ignored():
             return op(*args, **kwargs)
 
     every_op, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")

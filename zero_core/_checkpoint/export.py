@@ -1,6 +1,7 @@
 """Turns a checkpoint into files for the plain world, in one process, holding one output file or tensor at a time."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -19,6 +20,7 @@ from .folder import new_token
 from .locate import open_files
 from .names import plain_name, some
 from .optimizers import by_position
+from .published_names import as_published
 
 
 class _Choice(NamedTuple):
@@ -30,6 +32,28 @@ class _Choice(NamedTuple):
 
 
 def export(
+    checkpoint: str | os.PathLike,
+    out: str | os.PathLike,
+    *,
+    model: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    file_mb: float = 500,
+    trust: bool = False,
+) -> list[str]:
+    """Does what `plain-zero export` does, in this process alone. Returns what the user should know about the result.
+
+    `out` is a new folder for transformers or PEFT, or a new file that ends in .ckpt for Lightning. `model` chooses
+    among several, `dtype` casts the weights, and with `trust` the checkpoint's files can run code.
+    """
+    chosen = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if chosen not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise ValueError(f"`dtype` must be None, torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}.")
+    if not isinstance(file_mb, int | float) or not 0 < file_mb < math.inf:
+        raise ValueError(f"`file_mb` must be a number above 0, not {file_mb!r}.")
+    return _export(format.as_path(checkpoint), format.as_path(out), model, chosen, file_mb * 2**20, trust)  # type: ignore[arg-type]
+
+
+def _export(
     folder: Path, out: Path, model: str | None, dtype: torch.dtype | None, file_bytes: float, trusted: bool
 ) -> list[str]:
     """`out` appears whole or not at all. Returns what the user should know about it."""
@@ -128,8 +152,17 @@ def _write_folder(
             stored = dtype or next(t.dtype for t in tensors.values() if t.is_floating_point())
             text = json.dumps(json.loads(text) | {"dtype": str(stored).removeprefix("torch.")}, indent=2)
         (out / Path(name).name).write_text(text)
+    remarks = _left_out(shared, model, state, set(tensors.values()))
+    if "config.json" in library["files"]:
+        try:
+            tensors = as_published(tensors, library["files"]["config.json"])
+        except Exception as error:  # transformers is missing, or of a version that cannot build this model.
+            remarks.append(
+                "The weights have the names that they were trained under. For those that save_pretrained() gives a "
+                f"mixture of experts, export where transformers can build the model ({error!r:.200})."
+            )
     _write_weights(tensors, out, dtype, file_bytes)
-    return _left_out(shared, model, state, set(tensors.values()))
+    return remarks
 
 
 def _without_tied_copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -121,6 +121,10 @@ class Checkpoint:
             if plain_name(name) in saved
         )
         fitted._metadata = getattr(state, "_metadata", getattr(mine, "_metadata", None))  # type: ignore[attr-defined]
+        for sharded in sharded_models_in([model]):
+            if sharded.late_masters.lacking:  # Their optimizer may come after this, and must find every bit.
+                sharded.late_masters.want(mine[name] for name, value in fitted.items() if _is_wide(value))
+                sharded.refresh()
         torch_modules.load_state_dict(model, fitted)
         for name, param in _by_parameter(model, self._notes.get(path, {})).items():
             if name in saved:
@@ -183,3 +187,7 @@ def _by_parameter(model: nn.Module, notes: dict[str, Any]) -> dict[str, Tensor]:
     """The parameters that DeepSpeed has saved under their own names, where the state dict has others or none."""
     names = set(map(plain_name, notes.get("by_parameter", ())))
     return {plain_name(name): param for name, param in model.named_parameters() if plain_name(name) in names}
+
+
+def _is_wide(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.itemsize > 2

@@ -80,6 +80,8 @@ class LazyWeight(LocalShard):
 def shares(names: list[WeightName], lead: int, coordinator: Coordinator) -> list[Share | None]:
     """This rank's share of each weight, or None where the lead is to write it all. All ranks call it."""
     comm, zparams = coordinator.comm, [coordinator.find(name.zparam_id) for name in names]
+    for zparam in zparams:
+        zparam.model.wake()
     alike = [True] * len(names)
     if comm.world > 1:
         digests = [_digest(zparam, name.in_bucket, comm.rank == lead) for zparam, name in zip(zparams, names)]

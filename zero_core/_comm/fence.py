@@ -32,18 +32,30 @@ _fences: list["Fence"] = []  # those that are switched on
 class Fence:
     """One for each coordinator."""
 
-    def __init__(self, coordinator: Coordinator, has_shards: Callable[[], bool], finish: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        coordinator: Coordinator,
+        has_shards: Callable[[], bool],
+        last_requests: Callable[[], None],
+        finish: Callable[[], None],
+    ) -> None:
         """`has_shards` tells whether this rank still holds anything that a peer could ask for.
 
+        `last_requests` is called when the program destroys the process group, and may go on without it.
         `finish` waits for work in the background that needs the process group.
         """
         self._coordinator = coordinator
         self._comm = coordinator.comm
         self._has_shards = has_shards
+        self._last_requests = last_requests
         self._finish = finish
         self._launched: Counter[int] = Counter()  # collectives, by their group's key
         self._waited_in_forward = False
         self._process = os.getpid()
+
+    @property
+    def is_on(self) -> bool:
+        return self in _fences
 
     def switch_on(self) -> None:
         """All ranks call it, just before they meet."""
@@ -94,6 +106,9 @@ class Fence:
     def before_shutdown(self, group: dist.ProcessGroup) -> None:
         if group is self._comm.groups.parent or any(group in groups for groups in self._comm.all_groups()):
             error = sys.exception()
+            if error is None and os.getpid() == self._process:
+                with contextlib.suppress(ZeroError):  # A peer has died, and the program is ending anyway.
+                    self._last_requests()
             self.serve_until_all_end(None if isinstance(error, SystemExit) else error)
 
     def serve_until_all_end(self, error: BaseException | None) -> None:

@@ -45,15 +45,20 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("out", type=Path, help="a new folder for safetensors, or a new file that ends in .ckpt")
     command.add_argument("--model", help="which model, if there are several; `inspect` lists them")
     command.add_argument("--dtype", choices=_DTYPES, help="of the weights (default: as saved)")
-    command.add_argument("--file-mb", type=float, default=500, help="size of a safetensors file (default: 500)")
+    command.add_argument(
+        "--file-mb", type=_positive(float), default=500, help="size of a safetensors file (default: 500)"
+    )
     command.set_defaults(run=_export)
 
     command = commands.add_parser("plan", help="the memory that each setting needs, and the fastest that fits")
-    command.add_argument("name", metavar="MODEL", help="a transformers model's name, folder or config.json")
+    command.add_argument(
+        "name", metavar="MODEL", help="a transformers or diffusers model's name, folder or config.json"
+    )
     command.add_argument("--gpus", type=_positive(int), required=True, help="in all")
     command.add_argument("--gpu-memory", type=_positive(float), required=True, metavar="GIB", help="of each GPU")
     command.add_argument("--lora", type=_positive(int), metavar="RANK", help="train adapters on every linear layer")
     command.add_argument("--host-memory", type=_positive(float), metavar="GIB", help="of each machine")
+    command.add_argument("--disk", type=_positive(float), metavar="GIB", help="of each machine, for offload_path")
     command.add_argument("--machines", type=_positive(int), default=1)
     command.add_argument("--activations", type=_positive(float), metavar="GIB", help="default: a fifth of the GPU")
     command.add_argument("--accumulate", action="store_true", help="several backwards a step, whose sum is in fp32")
@@ -90,14 +95,14 @@ def _make_plan(options: argparse.Namespace) -> None:
         cpu_memory=None if options.host_memory is None else options.host_memory * _plan.GIB,
         activations=(options.activations or options.gpu_memory / 5) * _plan.GIB,
         accumulates=options.accumulate,
+        disk=None if options.disk is None else options.disk * _plan.GIB,
     )
     print(_plan.report(options.name, _DTYPES[options.dtype], options.lora, job))
 
 
 def _export(options: argparse.Namespace) -> None:
-    dtype = _DTYPES.get(options.dtype)
-    file_bytes = options.file_mb * 2**20
-    remarks = export(options.checkpoint, options.out.absolute(), options.model, dtype, file_bytes, options.trust)
+    choices = {name: getattr(options, name) for name in ("model", "dtype", "file_mb", "trust")}
+    remarks = export(options.checkpoint, options.out, **choices)
     print(f"Wrote {options.out}", *remarks, sep="\n")
 
 

@@ -1,6 +1,8 @@
-"""`plain-zero plan`: the memory that each setting needs for a transformers model, from its config alone."""
+"""`plain-zero plan`: the memory that each setting needs for a transformers or diffusers model, from its config."""
 
+import contextlib
 import dataclasses
+import importlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,9 +11,11 @@ from torch import nn
 
 from .._base.errors import ZeroError
 from .._model.estimate import model_state, working_memory
+from .._storage.disk import BUFFER_BYTES, BUFFERS
 from ..config import ZeroConfig
 
 GIB = 2**30
+_HOST_SHARE = 0.5  # of a machine's memory, which is kept in use beside the disk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,42 +28,65 @@ class Job:
     cpu_memory: float | None  # of one machine; None leaves it unchecked
     activations: float
     accumulates: bool
+    disk: float | None = None  # likewise of one machine
 
 
 class Row(NamedTuple):
-    """The bytes that one setting needs: `state` and `working` on each GPU, and `cpu` on each machine."""
+    """The bytes that one setting needs: `state` and `working` on each GPU, and `cpu` and `disk` on each machine."""
 
     settings: dict
     state: int
     working: int
     cpu: int
+    disk: int
     fits: bool
 
 
 def meta_model(name: str, dtype: torch.dtype, lora: int | None) -> nn.Module:
     """Stored in `dtype`, with fp32 adapters on every linear layer but the output's, as PEFT's "all-linear" has them."""
-    try:
-        import transformers
-    except ImportError:
-        raise ZeroError("plan reads the model's config with transformers. Run: pip install transformers") from None
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        known = [getattr(transformers, n) for n in config.architectures or () if hasattr(transformers, n)]
-        with torch.device("meta"):
-            model = known[0](config) if known else transformers.AutoModelForCausalLM.from_config(config)
-    except Exception as error:  # transformers has no common class for its errors.
+    problems = []
+    for build in (_from_transformers, _from_diffusers):
+        try:
+            with torch.device("meta"):
+                model = build(name)
+            break
+        except Exception as error:  # Neither library has a common class for its errors.
+            problems.append(error)
+    else:
+        if all(isinstance(problem, ImportError) for problem in problems):
+            raise ZeroError("plan reads the model's config with transformers or diffusers. Install its library.")
+        problem = next(problem for problem in problems if not isinstance(problem, ImportError))
         raise ZeroError(
-            f"cannot build {name!r}: {(str(error) or repr(error)).splitlines()[0]} Give a model's name on the Hugging "
-            "Face hub, its folder or its config.json. Its architecture must be one that transformers itself has."
-        ) from error
-    model.to(dtype).requires_grad_(not lora)
+            f"cannot build {name!r}: {(str(problem) or repr(problem)).splitlines()[0]} Give a model's name on the "
+            "Hugging Face hub, its folder or its config.json. Its architecture must be one that the installed "
+            "transformers or diffusers itself has."
+        ) from problem
+    nn.Module.to(model, dtype).requires_grad_(not lora)
     if lora:
         _add_adapters(model, lora)
     return model
 
 
+def _from_transformers(name: str) -> nn.Module:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    known = [getattr(transformers, n) for n in config.architectures or () if hasattr(transformers, n)]
+    return known[0](config) if known else transformers.AutoModelForCausalLM.from_config(config)
+
+
+def _from_diffusers(name: str) -> nn.Module:
+    """Of a pipeline, the part that is trained."""
+    diffusers: Any = importlib.import_module("diffusers")
+    for subfolder in (None, "transformer", "unet"):
+        with contextlib.suppress(OSError):
+            config = diffusers.UNet2DModel.load_config(name, subfolder=subfolder)  # Any class reads any config.
+            return getattr(diffusers, config["_class_name"]).from_config(config)
+    raise OSError("It has no config.json, itself or under transformer/ or unet/.")
+
+
 def _add_adapters(model: Any, rank: int) -> None:
-    head = model.get_output_embeddings()
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     for module in model.modules():
         is_linear = isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D"  # GPT-2 uses the latter.
         if is_linear and module is not head:
@@ -70,15 +97,20 @@ def _add_adapters(model: Any, rank: int) -> None:
 def rows(model: nn.Module, dtype: torch.dtype, job: Job) -> Iterator[Row]:
     """The settings worth considering, the fastest first."""
 
-    def row(**settings: object) -> Row:
+    def row(**settings: Any) -> Row:
         config = ZeroConfig(param_dtype=dtype).replace(**settings)
         sizes = model_state(model, config, job.gpus, accumulates=job.accumulates)
         state = sum(size for (place, _), size in sizes.items() if place == "device")
         cpu = sum(size for (place, _), size in sizes.items() if place == "cpu") * job.gpus_per_machine
         working = working_memory(model, config, job.gpus)
+        disk = 0
+        if config.offload_path:
+            disk = max(cpu - int(float(config.offload_host_gb) * GIB), 0)
+            cpu += BUFFERS * BUFFER_BYTES * job.gpus_per_machine - disk
         fits_gpu = state + working + job.activations <= job.gpu_memory
         fits_cpu = job.cpu_memory is None or cpu <= job.cpu_memory
-        return Row(settings, state, working, cpu, fits_gpu and fits_cpu)
+        fits_disk = job.disk is None or disk <= job.disk
+        return Row(settings, state, working, cpu, disk, fits_gpu and fits_cpu and fits_disk)
 
     without_offload = [row(stage=stage) for stage in (2, 1, 3)]
     yield from without_offload
@@ -90,11 +122,15 @@ def rows(model: nn.Module, dtype: torch.dtype, job: Job) -> Iterator[Row]:
                 if partial.fits:
                     yield partial
                     break
-    for stage in (2, 3):
-        yield row(stage=stage, offload_optimizer=True)
+    offloads: list[dict] = [{"stage": stage, "offload_optimizer": True} for stage in (2, 3)]
     if not all(param.requires_grad for param in model.parameters()):
-        yield row(stage=3, offload_params=True)
-    yield row(stage=3, offload_optimizer=True, offload_params=True)
+        offloads.append({"stage": 3, "offload_params": True})
+    offloads.append({"stage": 3, "offload_optimizer": True, "offload_params": True})
+    for settings in offloads:
+        yield row(**settings)
+    in_memory = {"offload_host_gb": int(job.cpu_memory * _HOST_SHARE / GIB)} if job.cpu_memory else {}
+    for settings in (offloads[0], offloads[-1]):
+        yield row(**settings, offload_path="DIR", **in_memory)
 
 
 def report(name: str, dtype: torch.dtype, lora: int | None, job: Job) -> str:
@@ -108,10 +144,11 @@ def report(name: str, dtype: torch.dtype, lora: int | None, job: Job) -> str:
         f"{name}: {total:,} parameters, {trainable:,} trainable, in {str(dtype).removeprefix('torch.')} with AdamW, "
         f"on {gpus} of {job.gpu_memory / GIB:g} GiB",
         "",
-        f"{'GiB':<{width}}  GPU state  GPU buffers  host, a machine  fits",
+        f"{'GiB':<{width}}  GPU state  GPU buffers  host, a machine  disk, a machine  fits",
     ]
     for label, row in table.items():
         figures = f"{row.state / GIB:>9,.2f}  {row.working / GIB:>11,.2f}  {row.cpu / GIB:>15,.2f}"
+        figures += f"  {row.disk / GIB:>15,.2f}"
         lines.append(f"{label:<{width}}  {figures}  {'yes' if row.fits else 'no'}")
     lines += [
         "",
@@ -122,6 +159,8 @@ def report(name: str, dtype: torch.dtype, lora: int | None, job: Job) -> str:
     ]
     if job.cpu_memory is None:
         lines[-1] += " Host memory was not checked (--host-memory)."
+    if job.disk is None:
+        lines[-1] += " The disk was not checked (--disk)."
 
     fitting = [label for label, row in table.items() if row.fits]
     if fitting:

@@ -50,6 +50,10 @@ class GradOffload:
     def memory_of(self, bucket: Bucket) -> list[Tensor | None]:
         return [each.block for each in self._destinations[bucket].blocks] if bucket in self._destinations else []
 
+    def forget(self, bucket: Bucket) -> None:
+        """Frees the memory that was kept for its next gradients."""
+        self._destinations.pop(bucket, None)
+
     def add(
         self, bucket: Bucket, mean: Tensor, shards: list[GradShard], first_dtype: torch.dtype, factor: Tensor | None
     ) -> None:

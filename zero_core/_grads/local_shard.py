@@ -49,6 +49,10 @@ class LocalShard:
         self.local: Tensor | None = None  # None stands for zeros
         self.views: tuple[weakref.ref, ...] = ()  # aliases that the program has made of a gradient
 
+    def unscaled(self) -> Tensor:
+        """Only a gradient has a factor to leave out."""
+        return self.values()
+
     def values(self) -> Tensor:
         """The elements, to read or to write."""
         if self.local is None:

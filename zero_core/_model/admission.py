@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._base import torch_optim, torch_tensors
 from .._base.errors import ZeroError
 from .._optim.agreement import steps_in_backward_refusal
+from .._params import init_shards
 from .._params.param import PARAMS
 from .._stage3.units import find_units
 from .._storage.layout import dense_stride
@@ -52,6 +53,7 @@ def _refuse_shared_memory(model: nn.Module) -> None:
     spans = []
     for name, param in model.named_parameters():
         fresh = id(param) not in PARAMS and not is_unusual(param) and not param.is_meta
+        fresh = fresh and init_shards.keeper_of(param) is None
         if fresh and param.numel() and param.stride() == dense_stride(param):
             spans.append((param.data_ptr(), param.data_ptr() + param.nbytes, name, param.requires_grad))
     for (_, end, first, trains), (start, _, second, also_trains) in itertools.pairwise(sorted(spans)):

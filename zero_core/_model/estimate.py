@@ -26,9 +26,10 @@ def offloaded(trainable: list[Tensor], config: ZeroConfig) -> set[Tensor]:
     """Those whose optimizer state goes to CPU memory. The first stay, since their gradients are the last to come."""
     if not config.offload_optimizer:
         return set()
-    room, chosen = (1 - config.offload_fraction) * sum(param.numel() for param in trainable), set()
+    fraction = 1 if config.offload_fraction == "auto" else config.offload_fraction  # It starts with all.
+    room, chosen = (1 - fraction) * sum(param.numel() for param in trainable), set()
     for param in trainable:
-        if param.numel() <= room and config.offload_fraction < 1:
+        if param.numel() <= room and fraction < 1:
             room -= param.numel()
         else:
             chosen.add(param)

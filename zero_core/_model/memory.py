@@ -12,6 +12,8 @@ from .._base.modes import internal
 from .._grads.grad_offload import GradOffload
 from .._grads.sharded_tensor import ShardedTensor
 from .._params.model_params import ModelParams
+from .._params.param import ZeroParam
+from .._params.sleeping import SLEEPING
 from .._storage import disk
 
 _KINDS = ("weights", "masters", "gradients", "optimizer", "buffers")
@@ -37,6 +39,7 @@ def measure(model: ModelParams, offloads: Mapping[torch.device, GradOffload]) ->
     with internal():
         for kind, tensor in _tensors(model, offloads):
             if isinstance(tensor, Tensor):
+                tensor = sleeper.values if (sleeper := SLEEPING.get(id(tensor))) else tensor
                 has_memory = torch_tensors.storage_id(tensor) and not torch_tensors.is_wrapper(tensor)
                 key = (tensor.device, tensor.untyped_storage().data_ptr() if has_memory else id(tensor))
                 if key not in seen:
@@ -71,3 +74,10 @@ def _local_parts(value: Any) -> tuple:
     if isinstance(value, ShardedTensor):
         return value.shard.local, getattr(value.shard, "unsent", None)
     return (value,)
+
+
+def optimizer_bytes(zparam: ZeroParam) -> int:
+    """This rank's, for one parameter."""
+    states = [converted.optimizer.state.get(zparam.param, {}) for converted in zparam.model.optimizers]
+    parts = (part for value in torch_tensors.tree_leaves(states) for part in _local_parts(value))
+    return sum(part.nbytes for part in parts if isinstance(part, Tensor))

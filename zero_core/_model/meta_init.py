@@ -51,7 +51,7 @@ def initialise(
     unshard: UnshardManager,
 ) -> None:
     """Runs the model's own initialisers on every rank with rank 0's random numbers. Each keeps its own shards."""
-    with _rank_0_generator(device, coordinator.comm), torch.no_grad():
+    with rank_0_generator(device, coordinator.comm), torch.no_grad():
         if init is not None:
             init(model.module)
         else:
@@ -92,7 +92,7 @@ def _reset(module: Any, blanks: set[Tensor], pretrained: Any, seen: set[nn.Modul
 
 
 @contextlib.contextmanager
-def _rank_0_generator(device: torch.device | None, comm: Communicator) -> Iterator[None]:
+def rank_0_generator(device: torch.device | None, comm: Communicator) -> Iterator[None]:
     """A rank that was seeded differently gets its own state back."""
     generators = [torch.default_generator]
     if device is not None and device.type == "cuda":
@@ -102,10 +102,12 @@ def _rank_0_generator(device: torch.device | None, comm: Communicator) -> Iterat
     first = comm.broadcast_object(mine, 0)
     for generator, state in zip(generators, first):
         generator.set_state(state)
-    yield
-    for generator, own, state in zip(generators, mine, first):
-        if not own.equal(state):
-            generator.set_state(own)
+    try:
+        yield
+    finally:
+        for generator, own, state in zip(generators, mine, first):
+            if not own.equal(state):
+                generator.set_state(own)
 
 
 def _refuse_blanks(model: ModelParams, blanks: set[Tensor], comm: Communicator) -> None:

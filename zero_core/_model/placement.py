@@ -1,7 +1,7 @@
 """Decides each parameter's dtype, device and bucket, moves it there, and makes it plain again in the end."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from .._base import torch_modules, torch_tensors
 from .._comm.coordinator import Coordinator
 from .._grads.dot_grad import whole_gradient
 from .._grads.reducer import GradReducer
-from .._params import stand_in
+from .._params import init_shards, stand_in
 from .._params.bucket import Bucket, BucketKind
 from .._params.exact import exact_values
 from .._params.model_params import ModelParams
@@ -23,6 +23,7 @@ from .._storage import machine
 from .._storage.layout import dense_stride, split_by_size
 from .._storage.streams import CopyStreams, PerDevice
 from .admission import is_unusual, refuse_unusual
+from .arrivals import Arrivals
 from .estimate import offloaded
 
 
@@ -47,9 +48,17 @@ class Placer:
         self._copy_streams = copy_streams
         self.units: dict[nn.Module, Unit] = {}
         self._cast_by_user: set[ZeroParam] = set()  # `param_dtype` no longer applies to these.
+        self.trained: list[Tensor] = []  # by optimizers that `shard` has yet to convert
+        self.was_never_whole = False  # whether some of the model came from `sharded_init`
 
     def place(self, zparams: list[ZeroParam], trainable: set[ZeroParam], cast: bool = True) -> None:
         """Gives them new buckets. All ranks call it with the same ones. It holds one bucket whole at a time."""
+        arrivals = Arrivals(zparams, self._comm)
+        if arrivals.alike:
+            self.was_never_whole = True
+            trained = {*self.trained, *(p for optimizer in self._model.optimizers for p in optimizer.params())}
+            idle = {z for z in arrivals.alike if z in trainable and z.param not in trained and z.param.itemsize == 2}
+            self._model.late_masters.lacking |= idle
         grads = {zparam: whole_gradient(zparam.param.grad) for zparam in zparams if zparam.param.grad is not None}
         by_kind: dict[BucketKind | None, list[ZeroParam]] = {}
         for zparam, kind in self._kinds(zparams, trainable, cast):
@@ -61,25 +70,31 @@ class Placer:
                 self._move_quantised(zparam)
         for bucket in {zparam.bucket for zparam in zparams if zparam.bucket}:
             self._unshard.remove_bucket(bucket)
+        arrivals.gather(by_kind.get(None, []))
         for zparam, value in exact_values(by_kind.pop(None, ())):
             self._leave_whole(zparam, value)
         for kind, members in by_kind.items():
             assert kind is not None
             limit = self._model.bucket_bytes if kind.unit is None else float("inf")
             for run in split_by_size(((z, z.param.numel() * kind.dtype.itemsize) for z in members), limit):
-                self._make_bucket(kind, run)
+                self._make_bucket(kind, run, arrivals)
+                machine.note_freed(sum(zparam.param.nbytes for zparam in run))
 
         for zparam, grad in grads.items():
             zparam.param.grad = grad.to(zparam.param.device, zparam.param.dtype)
         self.units = {module: unit for module, unit in self.units.items() if unit.buckets}
         self._coordinator.forget_plans()
 
-    def _make_bucket(self, kind: BucketKind, zparams: list[ZeroParam]) -> None:
+    def _make_bucket(self, kind: BucketKind, zparams: list[ZeroParam], arrivals: Arrivals) -> None:
+        arrivals.gather(zparams)
         by_param = dict(exact_values(zparams))
         values = [by_param.pop(zparam) for zparam in zparams]
+        alike = arrivals.make_alike(zparams, values, kind.device)
         stream = self._copy_streams[kind.device].to_device if kind.streamed else None
         with machine.all_threads(kind.offloaded or kind.streamed):
-            bucket = Bucket(kind, zparams, values, self._coordinator, self._reducer.launch, self._model.store, stream)
+            bucket = Bucket(
+                kind, zparams, values, alike, self._coordinator, self._reducer.launch, self._model.store, stream
+            )
         layouts = bucket.layout.params
         if kind.unit is None:
             for zparam, layout in zip(zparams, layouts):
@@ -140,7 +155,7 @@ class Placer:
         if not _is_plain_float(param):
             return stored, stored
         dtype = config.param_dtype if config.param_dtype and castable and zparam not in self._cast_by_user else stored
-        if trains:
+        if trains and not (dtype == stored and zparam in self._model.late_masters.lacking):
             return dtype, torch.promote_types(stored, torch.float32) if config.master_weights else dtype
         loses_nothing = torch.promote_types(stored, dtype) == dtype
         return dtype, dtype if loses_nothing else stored
@@ -174,6 +189,7 @@ class Placer:
         """A new layer must run before the ranks next meet and give it a bucket. This needs no communication."""
         for zparam in self._castable([z for z in self._model.zparams if not z.id and z.bucket is None]):
             if zparam.param.dtype != dtype:
+                init_shards.gather([zparam.param], for_good=True)
                 zparam.original = zparam.param.data
                 zparam.stored_dtype = zparam.param.dtype
                 zparam.param.data = zparam.original.to(dtype)
@@ -203,7 +219,9 @@ class Placer:
         zparam.leave(value)
         zparam.hook_autograd()
 
-    def restore(self, zparams: Iterable[ZeroParam], device: torch.device | None) -> None:
+    def restore(
+        self, zparams: Iterable[ZeroParam], device: torch.device | None, then: Callable[[Tensor], Any] | None = None
+    ) -> None:
         """Makes them plain parameters that plain-zero no longer knows, whole on every rank. All ranks call it."""
         for zparam, value in exact_values(zparams):
             param, bucket = zparam.param, zparam.bucket
@@ -220,6 +238,8 @@ class Placer:
             if device is not None and param.device != device and not param.is_meta:
                 param.data = param.to(device).data
             param.grad = None if grad is None else grad.to(param.device, param.dtype)
+            if then is not None:
+                then(param)
 
 
 def _reset_grad_dtype(param: nn.Parameter) -> None:

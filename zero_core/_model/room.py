@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._base.errors import ZeroError
+from .._params import init_shards
 from .._params.model_params import models_of
 from .._params.param import PARAMS
 from .._storage import machine
@@ -59,7 +60,11 @@ def require(model: nn.Module, config: ZeroConfig, services: Services, optimizers
 
 def _held(model: nn.Module) -> Counter[str]:
     """By place, the bytes of this rank that it will reuse or free."""
-    held = Counter(cpu=sum(param.nbytes for param in model.parameters() if param.is_cpu and id(param) not in PARAMS))
+    held = Counter[str]()
+    for param in model.parameters():
+        if param.is_cpu and id(param) not in PARAMS:
+            keeper = init_shards.keeper_of(param)
+            held["cpu"] += param.nbytes // (keeper.coordinator.comm.shards.world if keeper else 1)
     for earlier in models_of(model.parameters()):
         for by_place in sharded_model_of(earlier).memory().values():
             held.update(by_place)

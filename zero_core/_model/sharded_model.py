@@ -1,6 +1,7 @@
 """The life of a sharded model: it is attached, laid out anew whenever its parameters change, and detached."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -24,11 +25,13 @@ from .._stage3 import module_hooks
 from .._stage3.units import takes_hooks
 from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
-from . import meta_init, precision_hooks
+from . import meta_init, precision_hooks, save_pretrained
+from .auto_offload import AutoOffload
 from .memory import Memory, measure
 from .placement import Placer
 from .same_on_all_ranks import require_same, require_same_model
 from .services import Services
+from .sleep import Sleep
 
 _SMALLEST_CPU_BUCKET = 2**20  # bytes
 _SMALLEST_GPU_BUCKET = 2**24  # A smaller one costs more CPU time than it hides.
@@ -63,25 +66,36 @@ class ShardedModel:
         self.placer = Placer(self.params, device, self._coordinator, self._unshard, gradients.reducer, streams)
         self._casts_inputs = config.param_dtype is not None  # until the user casts the model
         self._hooks = contextlib.ExitStack()
+        self._sleep = Sleep(self.params)
+        self._auto_offload: AutoOffload | None = None
         _SHARDED[id(self.params)] = self
 
-    def attach(self, predecessors: list["ShardedModel"], init: Callable[[nn.Module], Any] | None) -> None:
+    def attach(
+        self, predecessors: list["ShardedModel"], init: Callable[[nn.Module], Any] | None, trained: list[Tensor]
+    ) -> None:
         """Takes in the model, straight from the buckets of the engines that it replaces. All ranks call it."""
         model, module, services = self.params, self.params.module, self.services
+        services.init_shards.put_away(retries=float("inf"))
         services.fence.switch_on()
         services.meet("shard()")
+        services.init_shards.free_dropped()
         is_on_meta = require_same_model(module, model.config, self._comm)
         model.bucket_bytes = self._comm.exchange(model.bucket_bytes)[0]
         self.id = self._coordinator.register(self)
         model.id = self._coordinator.register(model)
+        if model.config.offload_fraction == "auto":
+            self._auto_offload = AutoOffload(model, services)
         for old in predecessors:
+            self.placer.was_never_whole |= old.placer.was_never_whole
             old.close(keep=set(module.parameters()), plain_state=False)
         blanks = meta_init.fill_with_nan(module, self.placer.device or torch.device("cpu"))
         services.models.add(model)
         with internal():
             self._take_over_params()
             torch_modules.map_buffers(module, lambda buffer: buffer.to(self.placer.device))
+            self.placer.trained = trained
             self._relayout(cast=not is_on_meta)
+            self.placer.trained = []
             for buffer in module.buffers():
                 self._comm.broadcast_(buffer)
         if is_on_meta:
@@ -104,15 +118,27 @@ class ShardedModel:
         for loser in losers:
             loser.zparams = [zparam for zparam in loser.zparams if zparam.model is loser]
 
-    def close(self, keep: set[Tensor], plain_state: bool, device: torch.device | None = None) -> None:
-        """Makes all parameters but `keep` plain again. All ranks call it."""
+    def close(
+        self, keep: set[Tensor], plain_state: bool, device: torch.device | None = None, lazily: bool = False
+    ) -> None:
+        """Makes all parameters but `keep` plain again. All ranks call it.
+
+        `lazily` leaves them as `sharded_init` does: in shards, until they are used.
+        """
         model = self.params
+        model.wake()
         self._unshard.unwind()
         for optimizer in model.live_optimizers():
             optimizer.remove_model(model, plain_state, device)
         self._hooks.close()
         with internal():
-            self.placer.restore([zparam for zparam in model.zparams if zparam.param not in keep], device)
+            init_shards = self.services.init_shards
+            leaving = [zparam for zparam in model.zparams if zparam.param not in keep]
+            keep_in_shards = functools.partial(init_shards.add, store=OffloadStore(), rank_0_wins=None)
+            self.placer.restore(leaving, device, keep_in_shards if lazily else None)
+            if lazily:
+                init_shards.put_away()
+                self._coordinator.meet("detach()")
             if device is not None:
                 torch_modules.map_buffers(model.module, lambda buffer: buffer.to(device))
         model.zparams = [zparam for zparam in model.zparams if zparam.param in keep]
@@ -122,11 +148,11 @@ class ShardedModel:
         self._coordinator.forget_plans()
         model_params.search_all_again()
 
-    def detach(self, device: torch.device | None, plain_state: bool) -> None:
+    def detach(self, device: torch.device | None, plain_state: bool, lazily: bool = False) -> None:
         """All ranks call it."""
         self._gradients.settle([self.params], refresh=False)  # A rank may have cast or moved its own copy.
         self._coordinator.meet("detach()")
-        self.close(set(), plain_state, device)
+        self.close(set(), plain_state, device, lazily)
         self.services.fence.go_last_if_idle()
         self.params.on_new_optimizer = None
         _update_global_hooks()
@@ -134,6 +160,13 @@ class ShardedModel:
     def keeping_gathered(self) -> contextlib.AbstractContextManager:
         units = list(self.placer.units.values())
         return self._unshard.keeping(units) if units else contextlib.nullcontext()
+
+    def sleep(self) -> None:
+        """One rank alone may call it."""
+        self._gradients.settle()
+        self._unshard.end_pass()
+        self.services.offloading.drop_prefetched()
+        self._sleep.begin()
 
     def memory(self) -> Memory:
         offloading = self.services.offloading
@@ -147,6 +180,7 @@ class ShardedModel:
     def _relayout(self, cast: bool = True) -> None:
         """A request. Parameters that are new, unfrozen, resized or recast get a bucket, and replaced ones leave."""
         model = self.params
+        model.wake()
         self._undo_lone_casts()
         self._gradients.publish()
         self._unshard.release_all()
@@ -158,6 +192,7 @@ class ShardedModel:
             zparam.id = zparam.id or self._coordinator.register(zparam)
 
         unfrozen, replaced = self._agree_on_unfrozen_and_replaced(new)
+        model.late_masters.grant(unfrozen | replaced)
         moving = {*changed, *unfrozen, *replaced}
         for bucket in {zparam.bucket for zparam in moving if zparam.bucket}:  # Their old buckets are given up whole.
             moving.update(other for other in bucket.members if other.model is model)
@@ -171,6 +206,7 @@ class ShardedModel:
         """`requires_grad` may differ between ranks, as when each runs another adapter, so one rank's word is enough."""
         model = self.params
         to_train = [z.id for z in model.zparams if z.wants_training() and (z in new or not z.trainable)]
+        to_train += [zparam.id for zparam in model.late_masters.wanted]
         if {zparam.param for zparam in model.zparams if not zparam.loose}.difference(model.module.parameters()):
             model.live_optimizers()  # One that was dropped must not keep a replaced layer alive.
         members = model.members()
@@ -203,6 +239,7 @@ class ShardedModel:
         self._hooks.close()
         precision_hooks.install(model, self._comm.groups, self._hooks)
         if model.config.stage == 3:
+            save_pretrained.install()
             module_hooks.install(root, model.config, self._unshard, self._hooks)
         for module in filter(takes_hooks, (root, *root.children())):  # A training step may bypass the root.
             if any(True for _ in module.parameters()):
@@ -224,6 +261,8 @@ class ShardedModel:
     def _before_forward(self) -> None:
         model, services, dtype = self.params, self.services, self.params.config.param_dtype
         services.fence.start_of_forward()
+        if self._auto_offload is not None:
+            self._auto_offload.before_forward()
         services.offloading.before_forward()
         for optimizer in model.optimizers:
             optimizer.recover()

@@ -50,7 +50,7 @@ class ShardedOptimizer:
         self.caught: Any = None  # a call of the latter that is under way
         self._is_patched = torch_optim.patched_step(optimizer) is not None
         self._calls_closure = False  # Its own code decides how often the ranks meet in one step.
-        self._stepped_at = -1  # the reducer's serial at the last step
+        self.stepped_at = -1  # the reducer's serial at the last step
         self._undo = self._replace_step(optimizer)
         state.install(self._undo)
         other_methods.install(optimizer, self._undo)
@@ -203,7 +203,7 @@ class ShardedOptimizer:
         return self._agree(members, notes)
 
     def _agree(self, members: Members, notes: list[Any]) -> Agreed:
-        self._stepped_at = self._gradients.reducer.serial
+        self.stepped_at = self._gradients.reducer.serial
         return self.stepper.agreement.agree(members, notes)
 
     def _members(self) -> Members:
@@ -229,6 +229,6 @@ class ShardedOptimizer:
 
     def drop_used_gradients(self) -> None:
         """The ranks that go on will have zeroed theirs before their next backward."""
-        if self._stepped_at == self._gradients.reducer.serial:
+        if self.stepped_at == self._gradients.reducer.serial:
             for param in self.params():
                 param.grad = None

@@ -19,6 +19,7 @@ from .._comm.requests import Phase
 from .._grads.local_shard import LocalShard
 from .._grads.registry import ShardRegistry
 from .._grads.sharded_tensor import ShardedTensor
+from .._params.model_params import models_of
 from .._params.param import PARAMS, ZeroParam
 from .._storage.layout import ParamLayout, dense_stride
 from .kinds import Sharding
@@ -71,6 +72,12 @@ class OptimizerState:
         self._tensors_made[zparam.id] += 1
         self._registry.enter(shard, zparam.id, self.id, self._failures, self._tensors_made[zparam.id])
         return ShardedTensor.over(shard, local.dtype)
+
+    def follow_master(self, zparam: ZeroParam) -> None:
+        """Moves the state that is not sharded to where the master now is."""
+        if self.sharding is not Sharding.ELEMENTWISE:
+            self.shard(zparam)
+            self.store_own_tensors(zparam)
 
     def store_own_tensors(self, zparam: ZeroParam) -> None:
         """Moves to disk what the optimizer's own code has made, or what was loaded whole."""
@@ -201,6 +208,8 @@ class OptimizerState:
 
     def _before_load(self, optimizer: Optimizer, saved: dict) -> dict:
         """Torch would put all the state on the device, and round it to the dtype of the 16-bit weights."""
+        for model in models_of(self.params()):
+            model.wake()
         keys = [key for group in saved["param_groups"] for key in group["params"]]
         params = dict(zip(keys, self.params()))
         self._incoming = {params[key]: state for key, state in saved["state"].items() if key in params}

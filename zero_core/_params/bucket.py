@@ -15,7 +15,7 @@ from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
 from .._storage import disk
 from .._storage.flat_weights import FlatWeights
-from .._storage.layout import BucketLayout, ParamLayout
+from .._storage.layout import BucketLayout, ParamLayout, length
 from .._storage.offload_store import OffloadStore
 from .._storage.streams import ComputeStream, CopyStream, Event
 from .writes import WriteTracker
@@ -44,6 +44,7 @@ class Member(Protocol):
     """What a bucket needs of a `ZeroParam`."""
 
     param: Any
+    model: Any
     layout: ParamLayout
 
     def is_in_bucket(self) -> bool: ...
@@ -61,12 +62,16 @@ class Bucket(Generic[M]):
         kind: BucketKind,
         members: list[M],
         values: list[Tensor],
+        alike: bool,
         coordinator: Coordinator,
         on_reduce: Callable[["Bucket[M]", bool, float], None],
         store: OffloadStore,
         copy_stream: CopyStream | None,
     ) -> None:
-        """Takes rank 0's `values`, and empties that list. All ranks call it. A streamed one needs `copy_stream`."""
+        """Takes rank 0's `values`, and empties that list. All ranks call it. A streamed one needs `copy_stream`.
+
+        `alike` says that every rank has the same values.
+        """
         comm = coordinator.comm
         self.id = coordinator.register(self)
         self.kind = kind
@@ -81,13 +86,25 @@ class Bucket(Generic[M]):
         self._gather: _Gather | None = None
         self._wanted = False  # whether this rank itself has asked for the gather that comes next
 
-        exact = torch.zeros(self.layout.numel, dtype=kind.master_dtype, device=kind.device)
+        exact = self._own_part_of(values) if alike and not self.weights.resident else self._of_rank_0(values, alike)
+        self.weights.fill(exact, kind.trainable, kind.offloaded, kind.streamed, store)
+
+    def _of_rank_0(self, values: list[Tensor], alike: bool) -> Tensor:
+        comm = self._coordinator.comm
+        exact = torch.zeros(self.layout.numel, dtype=self.kind.master_dtype, device=self.kind.device)
         for layout in reversed(self.layout.params):
             value = values.pop()
-            if comm.rank == 0 or comm.groups.simulated:
+            if comm.rank == 0 or alike or comm.groups.simulated:
                 layout.view_in(exact).copy_(value)
-        comm.broadcast_(exact)
-        self.weights.fill(exact, kind.trainable, kind.offloaded, kind.streamed, store)
+        if not alike:
+            comm.broadcast_(exact)
+        return exact
+
+    def _own_part_of(self, values: list[Tensor]) -> Tensor:
+        own = torch.zeros(length(self.layout.own), dtype=self.kind.master_dtype, device=self.kind.device)
+        for layout in reversed(self.layout.params):
+            own[layout.in_shard] = layout.local_part(values.pop())
+        return own
 
     @property
     def nbytes(self) -> int:
@@ -133,6 +150,7 @@ class Bucket(Generic[M]):
 
     def gather(self) -> None:
         """A request."""
+        self.members[0].model.wake()
         if not self.writes.watching:
             self.writes.keep()
         self.launch_gather(keep=self._wanted and not self.writes.diverged)
@@ -222,6 +240,7 @@ class Bucket(Generic[M]):
 
         Requests of one phase are ordered by their target, so gathers and reductions both target the bucket.
         """
+        self.members[0].model.wake()
         self._on_reduce(self, in_sum_dtype, factor)
 
     # Reading at full precision

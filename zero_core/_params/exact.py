@@ -1,5 +1,6 @@
 """Parameters at master precision: reading them whole, and bringing the masters up to date for a step."""
 
+import os
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from .._base import torch_tensors
 from .._base.modes import internal
+from .._storage.spill import spilled
+from . import init_shards, sleeping
 from .bucket import Bucket
 from .param import PARAMS, ZeroParam
 from .writes import judged, reconciled
@@ -27,7 +30,7 @@ def exact_values(zparams: Iterable[ZeroParam]) -> Iterator[tuple[ZeroParam, Tens
             if flat is not None and exact is not None and zparam.is_in_bucket():
                 yield zparam, exact
                 continue
-            current = zparam.param.data
+            current = sleeping.values_of(zparam.param)
             if exact is not None and exact.shape == current.shape:
                 current = reconciled(exact.to(current.device), current, bucket.kind.dtype if bucket else None)
             yield zparam, current
@@ -91,9 +94,20 @@ def _take_in_load(zparam: ZeroParam) -> None:
 
 
 def whole_state_dict(
-    module: nn.Module, keep: bool, as_stored: bool, wanted: Callable[[str], bool] | None = None
+    module: nn.Module,
+    keep: bool,
+    as_stored: bool,
+    wanted: Callable[[str], bool] | None = None,
+    folder: str | os.PathLike | None = None,
 ) -> dict[str, Any]:
-    """Plain copies on the CPU, at master precision or `as_stored`. A rank that does not `keep` them gets none."""
+    """Plain copies on the CPU, at master precision or `as_stored`. A rank that does not `keep` them gets none.
+
+    With a `folder` the parameters' copies are mapped from files there.
+    """
+
+    def copy_of(value: Tensor, dtype: torch.dtype) -> Tensor:
+        return value.to("cpu", dtype, copy=True) if folder is None else spilled(value, dtype, folder)
+
     state = module.state_dict(keep_vars=True)
     for name in [name for name in state if wanted is not None and not wanted(name)]:
         del state[name]
@@ -104,9 +118,12 @@ def whole_state_dict(
             if zparam.bucket is not None and not zparam.no_longer_fits():
                 dtype = zparam.stored_dtype if as_stored else torch.promote_types(dtype, zparam.stored_dtype)
             if keep:
-                copies[zparam.param] = value.to("cpu", dtype, copy=True)
+                copies[zparam.param] = copy_of(value, dtype)
         if not keep:
             return {}
+        for param in filter(init_shards.keeper_of, copies):
+            init_shards.gather([param])
+            copies[param] = copy_of(param.data, param.dtype)
         for name, value in state.items():  # Tied weights get the same copy, and so stay tied.
             if isinstance(value, Tensor):
                 state[name] = value.detach().to("cpu", copy=True) if copies[value] is None else copies[value]

@@ -12,6 +12,7 @@ from .._base.modes import internal
 from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
 from .buffers import BufferBroadcast
+from .late_masters import LateMasters
 from .param import PARAMS, ZeroParam
 
 _MODELS: weakref.WeakSet["ModelParams"] = weakref.WeakSet()
@@ -40,6 +41,8 @@ class ModelParams:
         self.optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # `ShardedOptimizer`s
         self.on_new_optimizer: Callable[[Optimizer], None] | None = None  # All ranks call it, once it is converted.
         self.gradient_factor: Callable[[], float] | None = None  # an adapter's, asked for each gradient that arrives
+        self.on_wake: Callable[[], None] | None = None  # `Sleep.end`, while the model sleeps
+        self.late_masters = LateMasters()
         self.buffers: BufferBroadcast | None = None
         self.no_sync = False
         self.scanned = False  # by a forward, since the last backward or step
@@ -55,6 +58,10 @@ class ModelParams:
             return self.config.hold_in_no_sync
         return self.config.stage == 1 and not self.config.offload_optimizer
 
+    def wake(self) -> None:
+        if self.on_wake is not None:
+            self.on_wake()
+
     def live_optimizers(self) -> list[Any]:
         """The same on every rank: one that the user has dropped is gone, whenever Python would have noticed."""
         if self.optimizers:
@@ -69,6 +76,7 @@ class ModelParams:
 
     def scan(self, search: bool = False, skip: Container[ZeroParam] = ()) -> bool:
         """Notices what the program did to the parameters, without communication. True if some need a new bucket."""
+        self.wake()
         needs_relayout = False
         with internal():
             if search or self._module_ids is None:
@@ -85,7 +93,7 @@ class ModelParams:
                 if not zparam.id or (not zparam.trainable and zparam.wants_training()):
                     zparam.hook_autograd()
                     needs_relayout = True
-        return needs_relayout
+        return needs_relayout or bool(self.late_masters.wanted)
 
     def members(self) -> dict[Tensor, tuple[str, bool]]:
         """The parameters of the module and of its optimizers, with their names, and whether they are loose."""
@@ -97,6 +105,7 @@ class ModelParams:
 
     def _search(self) -> None:
         found = self.members()
+        self.late_masters.want(param for optimizer in self.optimizers for param in optimizer.params())
         self._module_ids = set(map(id, self.module.modules()))
         self.zparams = [z for z in self.zparams if z.id or z.bucket or z.param in found]
         for param, (name, loose) in found.items():

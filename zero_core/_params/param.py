@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .._base import torch_autograd, torch_tensors
 from .._storage.layout import ParamLayout, dense_stride
+from . import init_shards
 from .bucket import Bucket
 
 PARAMS: weakref.WeakValueDictionary[int, "ZeroParam"] = weakref.WeakValueDictionary()  # by id() of the parameter
@@ -23,7 +24,7 @@ HOOKED = "plain_zero"  # in the metadata of an autograd node that has our hook
 class ParamState(Enum):
     PLAIN = auto()  # It has no bucket, and is as torch made it: new, or frozen and neither cast nor at stage 3.
     GATHERED = auto()  # It is a view of its bucket's flat weights. Below stage 3 this is the usual state.
-    RELEASED = auto()  # Stage 3: it has the stand-in, and gathers when it is used.
+    RELEASED = auto()  # Stage 3, or asleep: it has a stand-in, and gathers or wakes when it is used.
     ASSIGNED = auto()  # Its memory is not the bucket's: the program gave it, or `enter_bucket` has just run.
     SWAPPED = auto()  # It holds its master, while an optimizer's own code runs.
 
@@ -52,7 +53,7 @@ class ZeroParam:
         self.state = ParamState.PLAIN
         self.bucket: Bucket[ZeroParam] | None = None
         self.trainable = False  # as its bucket is
-        self.own_class = type(param)
+        self.own_class = init_shards.own_class(param)
         self.stored_dtype = param.dtype  # what the user gets back
         self.original: Tensor | None = None  # of a new parameter that was cast before it got a bucket
         self.assignments = 0  # to `param.data`, which change the values but not the version
@@ -135,10 +136,17 @@ class ZeroParam:
         if weights.resident:  # Over its own storage, so that a tool that adds up storages counts the bytes once.
             self._find_local_shards(layout.local_part(self.param.data))
 
-    def release(self, released_class: type) -> None:
-        assert self._stand_in is not None
-        self._set_data(self._stand_in, ParamState.RELEASED)
+    def release(self, released_class: type, stand_in: Tensor | None = None) -> None:
+        """A resident parameter has no stand-in of its own, and is given one while its model sleeps."""
+        data = self._stand_in if stand_in is None else stand_in
+        assert data is not None
+        self._set_data(data, ParamState.RELEASED)
         self.param.__class__ = released_class
+
+    def follow_bucket(self) -> None:
+        """Goes after the bucket's shard or master has moved to other memory."""
+        is_bound = self.home.weights.resident and self.state is ParamState.GATHERED
+        self._find_local_shards(self.weight if is_bound else None)
 
     def assign(self, data: Tensor) -> None:
         """Gives the parameter back memory of the program's."""

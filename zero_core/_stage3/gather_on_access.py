@@ -19,7 +19,7 @@ from .._base import torch_autograd, torch_modules, torch_tensors
 from .._base.errors import ZeroError
 from .._base.modes import internal, no_subclass_overrides
 from .._base.torch_tensors import tree_leaves, tree_map_only
-from .._params import stand_in
+from .._params import init_shards, sleeping, stand_in
 from .._params.param import PARAMS, ZeroParam
 from .._storage.layout import OnDisk
 
@@ -85,7 +85,8 @@ class GatherOnAccess:
         alias = Tensor.detach(self)
         if sys._getframe(1).f_code is not nn.Parameter.__new__.__code__:
             return alias
-        self.__class__ = PARAMS[id(self)].own_class  # until its unit is released
+        if isinstance(self, GatherOnAccess):
+            self.__class__ = PARAMS[id(self)].own_class  # until its unit is released
         return alias.as_subclass(type(self))
 
     # A gathered parameter has its own class, so that is what a copy gets.
@@ -115,17 +116,24 @@ def _access(func: Callable, args: tuple, kwargs: dict) -> Any:
         return _differentiate(func, args, kwargs)
     if func is Tensor.copy_ and isinstance(args[1], OnDisk) and _load_shard(*args[:2]):
         return args[0]
-    released = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, GatherOnAccess)}
+    leaves = tree_leaves((args, kwargs))
+    sleeping.wake(leaves)
+    init_shards.gather(leaves, for_good=func is Tensor.data_ptr)
+    released = {id(leaf): leaf for leaf in leaves if isinstance(leaf, GatherOnAccess)}
     with _gathered(released.values()) as stack:
         if func in _AUTOCAST_DOWN and "out" not in kwargs:
             args = tuple(_cast_for_autocast(arg, stack) if id(arg) in released else arg for arg in args)
-        if func is Tensor.data_ptr:  # The address must stay good: safetensors collects all of them before it writes.
+        # The address must stay good: safetensors collects all of them before it writes.
+        if func is Tensor.data_ptr and released:
             _unsharder(PARAMS[id(args[0])]).keep_until_end_of_pass(args[0].untyped_storage())
         return func(*args, **kwargs)
 
 
 def _use_stand_in(op: Any, args: tuple, kwargs: dict) -> Any:
     """For an operator that has reached a stand-in without passing `__torch_function__`."""
+    owners = _owners_outside_stage_3(args, kwargs)  # This keeps them known to `stand_in` below.
+    sleeping.wake([owner.param for owner in owners])
+    init_shards.gather([owner.param for owner in owners])
     with contextlib.ExitStack() as stack:
         for tensor in tree_leaves((args, kwargs)):
             if isinstance(tensor, Tensor) and torch_tensors.is_marked(tensor):
@@ -139,13 +147,26 @@ def _use_stand_in(op: Any, args: tuple, kwargs: dict) -> Any:
         return op(*args, **kwargs)
 
 
-_INTERCEPTION = torch_tensors.intercept_marked(_use_stand_in)
+def _owners_outside_stage_3(args: tuple, kwargs: dict) -> list[Any]:
+    """Those of the stand-ins from `sharded_init` and `sleep`, which our own code does not expect either."""
+    if not (init_shards.exist() or sleeping.SLEEPING):
+        return []
+    tensors = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor))
+    owners = (stand_in.param_of(tensor) for tensor in tensors if torch_tensors.is_marked(tensor))
+    return [owner for owner in owners if owner is not None and not isinstance(owner, ZeroParam)]
+
+
+_INTERCEPTION = torch_tensors.intercept_marked(_use_stand_in, even_internal=_owners_outside_stage_3)
 
 
 @contextlib.contextmanager
 def _gathered(params: Iterable[Any]) -> Iterator[contextlib.ExitStack]:
     with contextlib.ExitStack() as stack:
         for param in params:
+            sleeping.wake([param])
+            init_shards.gather([param])
+            if not isinstance(param, GatherOnAccess):
+                continue
             if (zparam := PARAMS.get(id(param))) is None:
                 raise _values_are_gone()
             stack.enter_context(_unsharder(zparam).accessing(zparam))

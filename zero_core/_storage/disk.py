@@ -122,7 +122,7 @@ def update_(tensors: Sequence[Tensor], written: Sequence[bool], device: torch.de
         room = len(buffer) // len(tensors) // PAGE * PAGE
         for span in _spans(len(tensors[0]), max(tensor.itemsize for tensor in tensors), room):
             parts = zip(files, tensors, buffer.split(room))
-            staged = [file and Pages(file, tensor[span], part) for file, tensor, part in parts]
+            staged = [Pages(file, tensor[span], part) if file else None for file, tensor, part in parts]
             update(*[pages.read() if pages else tensor[span] for pages, tensor in zip(staged, tensors)])
             for pages, is_written in zip(staged, written):
                 if pages and is_written:

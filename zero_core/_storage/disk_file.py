@@ -58,14 +58,15 @@ def zeros(folder: DiskFolder, numel: int, dtype: torch.dtype) -> Tensor:
     try:
         with file.opened("make", os.O_CREAT | os.O_EXCL | os.O_RDWR) as descriptor:
             os.posix_fallocate(descriptor, 0, size)
-        storage = torch.UntypedStorage.from_file(str(file.path), shared=True, nbytes=file.nbytes)
+        tensor = torch.from_file(str(file.path), shared=True, size=numel, dtype=dtype, device="cpu")
     except RuntimeError:
         with contextlib.suppress(OSError):
             file.path.unlink()
         raise
+    storage = tensor.untyped_storage()
     _files[storage.data_ptr()] = file
     weakref.finalize(storage, _remove, storage.data_ptr(), file, os.getpid()).atexit = False
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
+    return tensor
 
 
 def _remove(address: int, file: DiskFile, process: int) -> None:

@@ -31,11 +31,11 @@ class FlatWeights:
         self._flat: Tensor | torch.UntypedStorage | None = None
 
     def fill(self, exact: Tensor, trainable: bool, offloaded: bool, streamed: bool, store: OffloadStore) -> None:
-        """Takes its first values from the whole bucket at master precision.
+        """Takes its first values, at master precision: the whole bucket's, or if it is not resident just its shard's.
 
         The master of an `offloaded` bucket is in the `store`. So is the shard of a `streamed` one.
         """
-        own = exact[self.layout.own]
+        own = exact[self.layout.own] if len(exact) == self.layout.numel else exact
         shard_is_master = trainable and not self.resident and not offloaded
         shard_dtype = exact.dtype if shard_is_master else self.dtype
         if offloaded and not (streamed and exact.dtype == shard_dtype):
@@ -49,12 +49,12 @@ class FlatWeights:
         elif streamed:
             self._shard = store.copy_of(own.to(shard_dtype), shard_dtype, self.device, WEIGHTS)
         else:
-            self._shard = own.to(shard_dtype, copy=True)
+            self._shard = own.to(shard_dtype, copy=own is not exact)
 
     @property
     def flat(self) -> Tensor | None:
         if isinstance(self._flat, torch.UntypedStorage):
-            return torch.empty(0, dtype=self.dtype, device=self.device).set_(self._flat)
+            return torch.empty(0, dtype=self.dtype, device=self._flat.device).set_(self._flat)
         return self._flat
 
     @flat.setter
@@ -77,6 +77,11 @@ class FlatWeights:
     @property
     def shard(self) -> Tensor:
         return self.gathered[self.layout.own] if self._shard is None else self._shard
+
+    @shard.setter
+    def shard(self, shard: Tensor) -> None:
+        """Only for a bucket that is not resident."""
+        self._shard = shard
 
     @property
     def exact_shard(self) -> Tensor:

@@ -1,6 +1,7 @@
 """This rank's share of the machine: its CPU memory and its cores."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -13,6 +14,9 @@ import torch.distributed as dist
 from .._base.errors import ZeroError
 
 _CGROUP = Path("/sys/fs/cgroup")
+_TRIM_BYTES = 2**22
+
+_freed = 0
 
 
 def ranks_here() -> int:
@@ -50,6 +54,26 @@ def free_memory() -> int | None:
             cached = statistics.get("active_file", 0) + statistics.get("inactive_file", 0)
             limits.append(numbers[0] - numbers[1] + cached)
     return min(limits, default=None)
+
+
+def has_room(nbytes: int, device: torch.device) -> bool:
+    """Whether each rank can hold so much on its device, and leave as much for the program."""
+    if device.type == "cuda":
+        return nbytes < torch.cuda.get_device_properties(device).total_memory / 2
+    free = free_memory() or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return nbytes < free / 2 / ranks_here()
+
+
+def note_freed(nbytes: int) -> None:
+    """For a loop that goes through a model, freeing one whole tensor after another.
+
+    glibc puts small objects into the holes that those leave, and would end up keeping about as much as the model.
+    """
+    global _freed
+    _freed += nbytes
+    if _freed >= _TRIM_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        _freed = 0
+        trim(0)
 
 
 @functools.cache

@@ -1,0 +1,119 @@
+"""Watches a model being built or loaded, and hands each parameter to `InitShards` as it is put into a module."""
+
+import contextlib
+import copy
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._base import torch_modules
+from .._params.param import PARAMS
+from .._storage.offload_store import OffloadStore
+from ..config import ZeroConfig
+from . import meta_init, room, save_pretrained
+from .services import Services, services_for
+
+# transformers would otherwise have threads read and cast every tensor, far ahead of putting them into the model.
+_ONE_TENSOR_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
+
+_local = threading.local()
+
+
+class _Watcher:
+    def __init__(self, services: Services, store: OffloadStore, together: bool) -> None:
+        self.shards = services.init_shards
+        self.store = store
+        self.together = together
+        self.modules = WeakIdKeyDictionary()
+
+    def note(self, name: str, param: Any) -> None:
+        if param is not None and id(param) not in PARAMS:
+            self.shards.add(param, self.store, name if self.together else None)
+
+
+def _watcher() -> _Watcher | None:
+    return getattr(_local, "watcher", None)
+
+
+class _WatchedParameters(dict):
+    """In place of a module's dict of parameters. Accelerate and diffusers write to that directly, past any hook."""
+
+    def __setitem__(self, name: str, param: Any) -> None:
+        super().__setitem__(name, param)
+        if watcher := _watcher():
+            watcher.note(name, param)
+
+    def __deepcopy__(self, memo: dict) -> dict:
+        """Stacks of layers are often made by copying one."""
+        copies = {}
+        for name, param in self.items():
+            copies[name] = copy.deepcopy(param, memo)
+            if watcher := _watcher():
+                watcher.note(name, copies[name])
+        return copies
+
+    def __reduce__(self) -> tuple:
+        return dict, (dict(self),)
+
+
+def _watch(module: nn.Module, *_: Any) -> None:
+    if (watcher := _watcher()) and torch_modules.keep_parameters_in(module, _WatchedParameters, instead_of=dict):
+        watcher.modules[module] = None
+
+
+def expect(config: ZeroConfig, holder: object) -> Services:
+    """For as long as `holder` lives, one rank alone may enter `sharding`. Every rank calls it."""
+    on_gpu = torch.cuda.is_available() and torch.device(config.device or "cuda").type == "cuda"
+    if on_gpu and not torch.distributed.is_initialized() and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    services = services_for(config, torch.device("cuda" if on_gpu else "cpu"))
+    services.init_shards.expected_by[holder] = None
+    if not services.fence.is_on and services.comm.world > 1 and not services.comm.groups.simulated:
+        services.comm.set_timeout(config.timeout)
+        services.fence.switch_on()
+        services.coordinator.meet("sharded_init()")
+    return services
+
+
+@contextlib.contextmanager
+def sharding(config: ZeroConfig, as_rank_0: bool) -> Iterator[None]:
+    """With `as_rank_0`, ranks that enter together all build rank 0's model. Otherwise no value changes."""
+    if _watcher() is not None:
+        yield
+        return
+    with contextlib.ExitStack() as undo:
+        services = expect(config, holder=undo)
+        undo.callback(services.init_shards.expected_by.pop, undo)
+        store = room.store_for(config) if config.offload_params else OffloadStore()
+        if services.comm.groups.simulated or (services.comm.shards.world == 1 and store.folder is None):
+            yield
+            return
+        save_pretrained.install()
+        together = as_rank_0 and services.init_shards.all_ranks_come()
+        if together:
+            gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+            undo.enter_context(meta_init.rank_0_generator(gpu, services.comm))
+        undo.enter_context(_watching(_Watcher(services, store, together)))
+        yield
+        services.init_shards.put_away(retries=float("inf"))
+
+
+@contextlib.contextmanager
+def _watching(watcher: _Watcher) -> Iterator[None]:
+    is_ours = _ONE_TENSOR_AT_A_TIME not in os.environ
+    os.environ.setdefault(_ONE_TENSOR_AT_A_TIME, "1")
+    _local.watcher = watcher
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(_watch):
+            yield
+    finally:
+        _local.watcher = None
+        if is_ours:
+            os.environ.pop(_ONE_TENSOR_AT_A_TIME, None)
+        for module in list(watcher.modules):
+            torch_modules.keep_parameters_in(module, dict, instead_of=_WatchedParameters)

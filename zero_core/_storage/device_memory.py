@@ -1,0 +1,20 @@
+"""What torch's allocator knows of a GPU's memory. It resets no statistic, since the program may be reading them."""
+
+import torch
+
+_USABLE = 0.9  # of what this process can get; the rest is for fragmentation and for longer batches
+
+
+def room(device: torch.device) -> int:
+    """The bytes that could have been allocated even at the peak so far."""
+    if device.type != "cuda":
+        return 0
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    capacity = min(free + torch.cuda.memory_reserved(device), allowed)
+    return int(capacity * _USABLE) - torch.cuda.max_memory_allocated(device)
+
+
+def failures(device: torch.device) -> int:
+    """How many allocations have run out of memory."""
+    return torch.cuda.memory_stats_as_nested_dict(device)["num_ooms"] if device.type == "cuda" else 0
