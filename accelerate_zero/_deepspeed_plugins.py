@@ -64,7 +64,7 @@ class FromDeepSpeedPlugins(ZeroPlugin):
             plugin.set_mixed_precision(precision or "no")
 
     def settings_for_loading(self) -> ZeroConfig | None:
-        """Scripts switch the flag off around a model that they will not prepare."""
+        """It is asked at each load, since a script may change the flag or select another plugin."""
         return at_stage_3(self._resolved()) if self.selected.zero3_init_flag else None
 
     def accumulation(self, script_steps: int) -> int:

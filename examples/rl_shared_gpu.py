@@ -1,7 +1,7 @@
 """Reinforcement learning on GPUs that the trainer and an inference engine take turns on.
 
-A LoRA policy learns to go on from a prompt with as many digits as it can. `Sampler` stands in for an engine such as vLLM, and has
-the same three calls. Each rank has one.
+A LoRA policy learns to go on from a prompt with as many digits as it can. `Sampler` stands in for an engine such as
+vLLM, and has the same calls. Each rank has one.
 
 torchrun --nproc-per-node 2 examples/rl_shared_gpu.py
 """

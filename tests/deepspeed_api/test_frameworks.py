@@ -314,11 +314,10 @@ def test_each_way_to_load_in_shards(tmp_path):
         assert loaded() == 0
 
         reset()
-        accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=3, zero3_init_flag=True))
+        plugin = Accelerator(deepspeed_plugin=DeepSpeedPlugin(zero_stage=3, zero3_init_flag=True)).deepspeed_plugin
         assert loaded() == 1
-        with accelerator.deepspeed_plugin.zero3_init_context_manager(enable=False):
-            assert loaded() == 0
-        assert loaded() == 1
+        plugin.zero3_init_flag = False
+        assert loaded() == 0
 
 
 @pytest.mark.exhaustive
