@@ -83,6 +83,7 @@ class GradOffload:
                     disk.store_(shard.local[span], total[span], stream)
                     if stays_too:
                         self._prefetcher.keep_gradient(bucket, shard.local, span, total[span], measured)
+        bucket.note_freed()
         destination.arrived = stream.last
         self._leaving.append(stream.last)
         for shard, norm in zip(shards, norms):

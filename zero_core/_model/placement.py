@@ -55,7 +55,7 @@ class Placer:
         """Gives them new buckets. All ranks call it with the same ones. It holds one bucket whole at a time."""
         arrivals = Arrivals(zparams, self._comm)
         if arrivals.alike:
-            self.was_never_whole = True
+            self.was_never_whole = self._model.store.memory_is_short = True
             trained = {*self.trained, *(p for optimizer in self._model.optimizers for p in optimizer.params())}
             idle = {z for z in arrivals.alike if z in trainable and z.param not in trained and z.param.itemsize == 2}
             self._model.late_masters.lacking |= idle

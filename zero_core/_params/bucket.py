@@ -13,7 +13,7 @@ from .._base.errors import DiskError
 from .._comm.communicator import Pending
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
-from .._storage import disk
+from .._storage import disk, machine
 from .._storage.flat_weights import FlatWeights
 from .._storage.layout import BucketLayout, ParamLayout, length
 from .._storage.offload_store import OffloadStore
@@ -217,6 +217,12 @@ class Bucket(Generic[M]):
         self.writes.before_release()
         self.weights.flat = None
         self.weights.exposed = False
+        self.note_freed()
+
+    def note_freed(self) -> None:
+        """Goes after a buffer of the bucket's size has been freed."""
+        if self.store.memory_is_short and self.kind.device.type == "cpu":
+            machine.note_freed(self.nbytes)
 
     def take_first_replicas_values(self) -> None:
         """On a mesh each replica has owners of its own, so their choices among differing writes would differ too."""

@@ -26,6 +26,7 @@ class OffloadStore:
         self.folder = folder
         self._kinds = kinds
         self._memory = memory
+        self.memory_is_short = folder is not None  # It is also for a model that has come from `sharded_init`.
         self.damage: str | None = None  # the error that has left the model half updated, until a checkpoint is loaded
 
     def zeros(self, numel: int, dtype: torch.dtype, device: torch.device, kind: str = STATE) -> Tensor:
