@@ -86,6 +86,7 @@ class Accelerator(Stock):
         if isinstance(zero_plugin, FromDeepSpeedPlugins):
             self.state.deepspeed_plugins = zero_plugin.plugins
             self._follow_deepspeed_plugin(trains=True)
+            self.state.zero_plugin = zero_plugin  # As with DeepSpeed, this lasts for as long as the state does.
             adapter.shard_while_loading(zero_plugin, FromDeepSpeedPlugins.settings_for_loading)
             return
         _loading.follow_launcher(self, config)
@@ -130,9 +131,16 @@ class Accelerator(Stock):
             prepared = super().prepare(*objects, device_placement=device_placement)
         finally:
             self._pending = []
+        self._before_workers_start()
         results = list(prepared) if len(objects) > 1 else [prepared]
         results = [self._built_scheduler(x) if isinstance(x, DummyScheduler) else x for x in results]
         return tuple(results) if len(results) > 1 else results[0]
+
+    def _before_workers_start(self) -> None:
+        """A collator may run a model that `from_pretrained` has loaded in shards, and that nobody will prepare."""
+        has_workers = any(getattr(loader, "num_workers", 0) for loader in self._dataloaders)
+        if has_workers and self._models and self._optimizers:
+            adapter.gather_for_workers(self.zero_config)
 
     def _refuse_twice_defined(self, objects: tuple) -> None:
         sections, source = self.zero_config.sections, self.zero_config.source

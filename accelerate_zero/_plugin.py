@@ -136,7 +136,7 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
         deepspeed = {"zero_optimization": {"stage": "auto"}}
 
     for name, (*parents, key) in _TRANSLATED.items():
-        read = deepspeed_files.path_or_none if key == "nvme_path" else deepspeed_files.typed
+        read = _path if key == "nvme_path" else deepspeed_files.typed
         value = read(section.get(name))
         if value in (None, "auto"):
             continue
@@ -160,6 +160,11 @@ def launch_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace, 
         "source": " and ".join(sources),
         "cpu": deepspeed_files.typed(tree.get("use_cpu")) is True,
     }
+
+
+def _path(value: Any) -> str | None:
+    """YAML reads some names of folders as numbers or dates."""
+    return deepspeed_files.path_or_none(None if value is None else str(value))
 
 
 def _find_deepspeed_file(file: str, yaml_path: Any, folder: Path, launcher: str) -> Path:

@@ -4,7 +4,7 @@ It is internal to plain-zero, so these names may change. An adapter has no colle
 
     settings      make_config, for_engine, agreed, accumulation, model_state
                   `deepspeed_files` has what a DeepSpeed config describes
-    building      shard_while_loading, expect_sharded_init, is_in_shards, after_import
+    building      shard_while_loading, expect_sharded_init, is_in_shards, gather_for_workers, after_import
     training      engine_of, add_optimizer, empty_loss, join, meet, detach_if_room
     in backward   multiply_gradients, backward_id, at_end_of_backward
     parameters    master_of, set_master, optimizer_state_of, set_optimizer_state, broadcast_weights, of_every_rank,
@@ -46,7 +46,7 @@ from ._model.parameter_access import (
     set_optimizer_state,
 )
 from ._model.pretrained import shard_while_loading
-from ._model.save_pretrained import is_worth_spilling
+from ._model.save_pretrained import spill_for
 from ._model.services import Services, all_services, services_for
 from ._model.sharded_model import sharded_model_of
 from ._optim.sharded_optimizer import CONVERTED
@@ -55,15 +55,14 @@ from ._params.exact import whole_state_dict
 from ._params.model_params import models_of
 from ._settings._sections import Sections
 from ._storage import machine
-from ._storage.spill import spilled
 from .config import ZeroConfig
 from .engine import Engine
 
 __all__ = [
     "Checkpoint", "Snapshot", "accumulation", "add_optimizer", "after_import", "agreed", "at_end_of_backward",
     "backward_id", "broadcast_weights", "copier", "deepspeed_files", "detach_if_room", "empty_loss", "engine_of",
-    "expect_sharded_init", "for_engine", "full_state_dict", "holds_checkpoint", "is_checkpoint", "is_deepspeeds",
-    "is_in_shards", "join", "keeping_gathered", "make_config", "master_of", "meet", "model_state",
+    "expect_sharded_init", "for_engine", "full_state_dict", "gather_for_workers", "holds_checkpoint", "is_checkpoint",
+    "is_deepspeeds", "is_in_shards", "join", "keeping_gathered", "make_config", "master_of", "meet", "model_state",
     "multiply_gradients", "of_every_rank", "open_checkpoint", "optimizer_state_of", "random_state", "read_alone",
     "read_weights", "set_master", "set_optimizer_state", "set_random_state", "shard_while_loading", "snapshot",
     "stored_state_dict", "wait_for_saves", "with_base",
@@ -202,25 +201,26 @@ def stored_state_dict(
 
     If it is to be saved to `folder`, a large stage-3 model waits there and not in memory.
     """
-    if folder is not None and keep and is_worth_spilling(model):
-        os.makedirs(folder, exist_ok=True)
-        return whole_state_dict(model, keep, as_stored=True, wanted=wanted, folder=folder)
-    return whole_state_dict(model, keep, as_stored=True, wanted=wanted)
+    spill = None if folder is None else spill_for(model, folder)
+    return whole_state_dict(model, keep, as_stored=True, wanted=wanted, spill=spill)
 
 
 def copier(model: nn.Module, folder: str | os.PathLike) -> Callable[[Tensor], Tensor]:
     """Copies a tensor of the model to the CPU, to be saved to `folder`. Those of a large stage-3 model wait there."""
-    if not is_worth_spilling(model):
-        return lambda tensor: tensor.detach().to("cpu", copy=True)
-    os.makedirs(folder, exist_ok=True)
-    return lambda tensor: spilled(tensor.detach(), tensor.dtype, folder)
+    spill = spill_for(model, folder)
+    return lambda tensor: tensor.data.to("cpu", copy=True) if spill is None else spill(tensor.data)
 
 
 def full_state_dict(engine: Engine) -> dict[str, Any]:
     """Like the engine's own. That of a model that has never been whole is mapped from temporary files."""
-    spills = engine._sharded.placer.was_never_whole and is_worth_spilling(engine.model)
-    folder = os.path.expanduser(engine.config.offload_path or tempfile.gettempdir()) if spills else None
-    return whole_state_dict(engine.model, keep=True, as_stored=False, folder=folder)
+    folder = os.path.expanduser(engine.config.offload_path or tempfile.gettempdir())
+    spill = spill_for(engine.model, folder) if engine._sharded.placer.was_never_whole else None
+    return whole_state_dict(engine.model, keep=True, as_stored=False, spill=spill)
+
+
+def gather_for_workers(config: ZeroConfig) -> None:
+    """A DataLoader's workers cannot gather. This makes whole the loaded models that no engine took, if they fit."""
+    _services(config).init_shards.gather_all_if_room()
 
 
 def is_in_shards(model: nn.Module) -> bool:

@@ -48,7 +48,7 @@ def shard(
     for optimizer in optimizers:
         sharding_of(optimizer, services.comm.world)
     preparation.require_one_mesh(model, services)
-    store = room.offload_store(model, config, services, optimizers)
+    store = room.require(model, config, services, optimizers)
 
     sharded = ShardedModel(model, config, services, device, store)
     # Optimizer state that was loaded under an earlier engine still waits for its optimizer.
@@ -107,7 +107,7 @@ class Engine:
         """Converts an optimizer in place. Every rank calls it."""
         self._require_attached()
         services, is_new = self._services, id(optimizer) not in CONVERTED
-        room.require(self.model, self.config, services, [optimizer])
+        room.require(self.model, self.config, services, [optimizer], self._params.store)
         converted = services.convert(optimizer, self._params)
         if is_new and services.comm.rank == 0:
             announce(converted.describe())

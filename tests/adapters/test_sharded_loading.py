@@ -6,12 +6,14 @@ import json
 import os
 from unittest import mock
 
+import filelock
 import lightning
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, modeling_utils
 
 import accelerate_zero
@@ -23,6 +25,8 @@ from tests.support.lightning_runs import DDP, Module, cluster, fitted, outcome
 from tests.support.llamas import llama
 from tests.support.loading import everything_counts, pretrained, share_released
 from tests.support.ranks import DEVICE
+from zero_core._model import building
+from zero_core._storage import machine
 
 
 def launched(section, folder):
@@ -48,10 +52,12 @@ def test_zero3_init_flag(section, expected, tmp_path):
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
 
     state = load().state_dict()
-    with everything_counts(), launched(section, tmp_path):
+    with everything_counts(), launched(section, tmp_path), mock.patch.object(building, "PATIENCE", 0.5):
         accelerate_runs.reset()
         accelerator = accelerate_zero.Accelerator()
-        model = load()
+        dist.barrier()
+        with mock.patch.object(building, "PATIENCE", 60):
+            model = load()
         assert share_released(model) == expected
         if accelerator.is_main_process:
             assert_same(load().state_dict(), state, 0)
@@ -66,6 +72,34 @@ def test_zero3_init_flag(section, expected, tmp_path):
         del accelerator
         gc.collect()
         assert share_released(load()) == 0
+    _plugin.launch.cache_clear()
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_load_in_turn_and_a_model_that_only_workers_run(tmp_path):
+    folder, tokens = pretrained(llama(), tmp_path), torch.arange(4).view(1, 4)
+
+    def load():
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+
+    with everything_counts(), launched({"zero_stage": 3}, tmp_path):
+        accelerate_runs.reset()
+        accelerator = accelerate_zero.Accelerator()
+        with mock.patch.object(building, "PATIENCE", 0.1):
+            with filelock.FileLock(tmp_path / "lock", timeout=30):
+                whole = load()
+            dist.barrier()
+            with mock.patch.object(machine, "has_room", return_value=False), accelerator.main_process_first():
+                too_large = load()
+        dist.barrier()
+        assert (share_released(whole), share_released(too_large)) == (0, 1)
+
+        helper, model = load(), Tower()
+        assert share_released(helper) == 1
+        workers = {"num_workers": 1, "multiprocessing_context": "fork"}
+        loader = DataLoader([0, 1], collate_fn=lambda _: helper(tokens).logits.detach(), **workers)
+        loader = accelerator.prepare(loader, model, adamw(model.parameters()))[0]
+        assert_same(next(iter(loader)), whole(tokens).logits.detach(), 0)
     _plugin.launch.cache_clear()
 
 
@@ -116,7 +150,7 @@ def test_training_arguments_load_train_and_save_without_a_whole_model(tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_configure_model_equals_ddp():
+def test_configure_model_equals_ddp(tmp_path):
     class Late(Module):
         def __init__(self):
             super().__init__()
@@ -133,6 +167,9 @@ def test_configure_model_equals_ddp():
         torch.jit.trace(module.net, x := torch.ones(1, 13))(x)
         assert all(type(param) is torch.nn.Parameter for param in module.parameters())
         lightning_runs.trainer_for(DDP, max_epochs=1).fit(module, lightning_runs.data())
+
+        fitted("zero3", Late)[0].save_checkpoint(tmp_path / "after.ckpt")
+    assert_same(Late.load_from_checkpoint(tmp_path / "after.ckpt").state_dict(), expected["weights"])
 
 
 @pytest.mark.ranks(2)

@@ -145,6 +145,7 @@ def refusal_of(dotted):
 NONSENSE = [-2, 10**400, math.inf, math.nan, "1e999", "x", "nvme", "\0", "\ud800", [0.5] * 3, [[0.5, 0.5]]]
 # The only keys that take any of those, as they do in DeepSpeed.
 TAKEN = {"gradient_clipping": [-2, 10**400, math.inf, "1e999"], "warmup_type": ["x", "nvme", "\0", "\ud800"]}
+TAKEN |= {"nvme_path": ["1e999", "x", "nvme"], "device": ["nvme"]}
 # An ordinary value for each key that does not take 1.
 ORDINARY = {
     "communication_data_type": "fp16",
@@ -169,8 +170,10 @@ ORDINARY = {
 
 def check_every_odd_value(base, key):
     """Chance seldom brings one key and one value together."""
-    name = key.rpartition(".")[2]
-    assert refusal_of(base | {key: ORDINARY.get(key, 1)}) is None
+    section, _, name = key.rpartition(".")
+    if name in ("device", "nvme_path"):
+        base = base | {"zero_optimization.stage": 3, f"{section}.device": "nvme", f"{section}.nvme_path": "folder"}
+    assert refusal_of(base | {key: "folder" if name == "nvme_path" else ORDINARY.get(key, 1)}) is None
     for value in NONSENSE:
         refusal = refusal_of(base | {key: value})
         if value in TAKEN.get(name, ()):

@@ -2,8 +2,12 @@
 
 import contextlib
 import copy
+import errno
 import gc
+import os
 import pickle
+import shutil
+import warnings
 from unittest import mock
 
 import numpy
@@ -277,3 +281,67 @@ def test_save_pretrained_holds_no_weight_in_memory(sharded, lora, tmp_path):
         p.name for p in (tmp_path / "whole").iterdir()
     )
     assert_same(*(load_file(tmp_path / folder / f"{name}.safetensors") for folder in ("out", "whole")), 0)
+
+
+@pytest.mark.ranks(2)
+def test_loading_an_adapter_and_copying_keep_the_model_in_shards(tmp_path):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    folder = pretrained(llama(6), tmp_path)
+    expected = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), LoraConfig(init_lora_weights=False))
+    on_rank_0(lambda: expected.save_pretrained(tmp_path / "adapter"))
+    with everything_counts():
+        with zero_core.sharded_init():
+            base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
+        with peak_of_whole() as peak:
+            model = PeftModel.from_pretrained(base, tmp_path / "adapter")
+            copied = copy.deepcopy(model)
+    assert max(peak) <= 4 and all(
+        share_released(each.base_model.model.model.layers[2].mlp) == 1 for each in (model, copied)
+    )
+    assert_same(copied.float().state_dict(), expected.state_dict(), 0)
+
+
+@pytest.mark.ranks(2)
+def test_a_state_dict_gathers_nothing_and_is_still_made_of_aliases():
+    expected = Tower()
+    torch.manual_seed(0)
+    with everything_counts():
+        with zero_core.sharded_init():
+            model = Tower()
+        state = model.state_dict()
+        assert state["head.weight"].shape == (13, 13) and share_released(model) == 1
+        for net, aliases in ((model, state), (expected, plain_state := expected.state_dict())):
+            aliases["head.weight"].mul_(2)
+            net.blocks[0].up.weight.data.add_(1)
+            net.blocks[1].double()
+        assert_same(model.state_dict(), expected.state_dict(), 0)
+        del model, net
+        assert_same(pickle.loads(pickle.dumps(state)), plain_state, 0)
+
+
+@pytest.mark.ranks(2)
+def test_a_full_disk_stops_the_load_on_all_ranks_and_files_that_it_made_count_as_room(tmp_path):
+    settings = {"stage": 3, "offload_params": True, "offload_path": tmp_path}
+    full = mock.patch.object(os, "posix_fallocate", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    refused = pytest.raises(zero_core.ZeroError, match=r"does not fit under offload_path \(rank 1\).*No space")
+    with refused, full if dist.get_rank() else contextlib.nullcontext(), zero_core.sharded_init(**settings):
+        Tower(2, 256)
+    with zero_core.sharded_init(**settings):
+        model = Tower(8, 256).requires_grad_(False)
+    with mock.patch.object(shutil, "disk_usage", return_value=shutil.disk_usage(tmp_path)._replace(free=2**18)):
+        zero_core.shard(model, **settings)
+
+
+@pytest.mark.ranks(2)
+def test_a_save_leaves_the_disk_room_for_the_model_itself(tmp_path):
+    model, usage = llama(), shutil.disk_usage(tmp_path)
+    state, size = copy.deepcopy(model.state_dict()), sum(param.nbytes for param in model.parameters())
+    zero_core.shard(model, **settings_for(3))
+    tight = mock.patch.object(shutil, "disk_usage", return_value=usage._replace(free=size))
+    quiet = warnings.catch_warnings(action="ignore")
+    with everything_counts(), tight, quiet, mock.patch.object(torch, "from_file") as mapped:
+        on_rank_0(lambda: model.save_pretrained(tmp_path))
+    assert not mapped.called
+    assert all(value.equal(state[name]) for name, value in load_file(tmp_path / "model.safetensors").items())

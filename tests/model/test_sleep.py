@@ -23,6 +23,7 @@ from tests.support.optimizer_cases import MAKERS
 from tests.support.precision_cases import four_bit_tower
 from tests.support.ranks import DEVICE
 from zero_core import ZeroError
+from zero_core._base.errors import warn_once
 from zero_core._base.modes import internal
 from zero_core._model import memory, sleep
 
@@ -72,6 +73,7 @@ def test_sleep_frees_the_state_and_training_goes_on_bit_for_bit(name, dtype, sta
                 nap()
             clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
+            model.load_state_dict(copy.deepcopy(model.state_dict()))
             nap()
             if step == 1:
                 engine.wake()
@@ -139,6 +141,7 @@ def test_the_next_use_wakes_it(use, stage, tmp_path):
 def test_it_sleeps_on_while_another_model_trains_and_an_alias_stays_true():
     with sleeping_here():
         (sleeper, _optimizer), (other, optimizer) = trained(2), trained(3)
+        warn_once.cache_clear()
         alias = sleeper.model.head.weight.data
         with pytest.warns(UserWarning, match="leaves the weights around head.weight"):
             sleeper.sleep()

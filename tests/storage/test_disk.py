@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -56,6 +57,13 @@ def test_a_file_goes_with_its_last_alias_and_the_folder_with_its_last_file(tmp_p
     assert disk.holds(alias) and len(list(tmp_path.glob("*/*.tensor"))) == 1
     del alias
     assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_the_user_has_removed_is_made_again(tmp_path):
+    first = DiskFolder.under(str(tmp_path / "run"))
+    assert DiskFolder.under(str(tmp_path / "run")) is first
+    shutil.rmtree(tmp_path / "run")
+    assert DiskFolder.under(str(tmp_path / "run")).path.is_dir()
 
 
 def test_memory_is_used_first_and_again_once_it_is_free(tmp_path):

@@ -14,6 +14,7 @@ from .._base import torch_tensors
 from .._base.errors import ZeroError
 from .._grads.sharded_tensor import ShardedTensor
 from .._optim.sharded_optimizer import CONVERTED
+from .._params import init_shards
 from .._params.param import PARAMS
 from . import format
 from .late_optimizers import WaitingState, hyperparameters
@@ -34,6 +35,7 @@ class Snapshot:
 
     def _weight(self, name: str, param: Tensor) -> ShardedTensor:
         if param not in self._weights:
+            init_shards.gather([param], for_good=True)  # The lead writes it alone, when no rank can serve it.
             shard = self._saver.describe_weight(name, param, self._last_read)
             self._weights[param] = ShardedTensor.over(shard, shard.dtype)
         return self._weights[param]

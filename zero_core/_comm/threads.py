@@ -62,5 +62,6 @@ def refuse_fork(process: int) -> None:
     if os.getpid() != process:
         raise ZeroError(
             "A forked process, such as a DataLoader's worker, used a sharded model, but only the rank's own process "
-            "can reach the other ranks. Use num_workers=0, or give the dataset a copy.deepcopy(model)."
+            "can reach the other ranks. Use num_workers=0, or give the dataset a copy.deepcopy(model). If the model "
+            "was only loaded in shards, as from_pretrained does at stage 3, run it once before the workers start."
         )

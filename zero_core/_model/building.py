@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -12,7 +13,10 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base import torch_modules
+from .._base.imports import after_import
+from .._comm.presence import all_ranks_inside
 from .._params.param import PARAMS
+from .._storage import machine
 from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
 from . import meta_init, room, save_pretrained
@@ -21,19 +25,34 @@ from .services import Services, services_for
 # transformers would otherwise have threads read and cast every tensor, far ahead of putting them into the model.
 _ONE_TENSOR_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"
 
+PATIENCE = 5.0  # seconds that a framework's own load waits for the other ranks to begin theirs
+
 _local = threading.local()
 
 
 class _Watcher:
-    def __init__(self, services: Services, store: OffloadStore, together: bool) -> None:
+    def __init__(self, services: Services, store: OffloadStore, as_rank_0: bool, may_wait: bool) -> None:
+        """Unless it `may_wait` for the other ranks, it leaves parameters whole for as long as there is room."""
         self.shards = services.init_shards
         self.store = store
-        self.together = together
+        self.as_rank_0 = as_rank_0
+        self.may_wait = may_wait
         self.modules = WeakIdKeyDictionary()
+        self._left_whole = WeakIdKeyDictionary()
+        self._bytes_left_whole = 0
 
     def note(self, name: str, param: Any) -> None:
-        if param is not None and id(param) not in PARAMS:
-            self.shards.add(param, self.store, name if self.together else None)
+        if param is None or id(param) in PARAMS or nn.parameter.is_lazy(param) or param.is_meta:
+            return
+        if not self.may_wait:
+            self._bytes_left_whole += param.nbytes
+            if machine.has_room(self._bytes_left_whole, param.device):
+                self._left_whole[param] = None
+                return
+            self.may_wait = True
+            for earlier in list(self._left_whole):
+                self.shards.add(earlier, self.store, None)
+        self.shards.add(param, self.store, name if self.as_rank_0 else None)
 
 
 def _watcher() -> _Watcher | None:
@@ -94,13 +113,29 @@ def sharding(config: ZeroConfig, as_rank_0: bool) -> Iterator[None]:
             yield
             return
         save_pretrained.install()
-        together = as_rank_0 and services.init_shards.all_ranks_come()
-        if together:
+        _skip_warm_ups()
+        # A script that has not asked for this may have its ranks load in turn, under a lock.
+        may_wait = as_rank_0 or undo.enter_context(all_ranks_inside(services.comm, "loading", PATIENCE))
+        together = may_wait and services.init_shards.all_ranks_come()
+        if as_rank_0 and together:
             gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
             undo.enter_context(meta_init.rank_0_generator(gpu, services.comm))
-        undo.enter_context(_watching(_Watcher(services, store, together)))
+        undo.enter_context(_watching(watcher := _Watcher(services, store, as_rank_0 and together, may_wait)))
         yield
-        services.init_shards.put_away(retries=float("inf"))
+        if watcher.may_wait:
+            services.init_shards.put_away(retries=float("inf"))
+
+
+@functools.cache
+def _skip_warm_ups() -> None:
+    """Before they load onto a GPU, these libraries allocate the whole model's size there, to save time later."""
+
+    def change(name: str, module: Any) -> None:
+        if (warm_up := getattr(module, name, None)) is not None:
+            setattr(module, name, lambda *args, **kwargs: None if _watcher() else warm_up(*args, **kwargs))
+
+    after_import("transformers.modeling_utils", functools.partial(change, "caching_allocator_warmup"))
+    after_import("diffusers.models.modeling_utils", functools.partial(change, "_caching_allocator_warmup"))
 
 
 @contextlib.contextmanager

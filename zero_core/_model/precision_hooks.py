@@ -11,6 +11,7 @@ from .._base.modes import internal
 from .._base.torch_tensors import tree_leaves, tree_map_only
 from .._comm.groups import PrivateGroups
 from .._hooks import Hook
+from .._params import init_shards
 from .._params.exact import exact_values
 from .._params.model_params import ModelParams
 from .._params.param import PARAMS
@@ -51,6 +52,7 @@ def cast_inputs(dtype: torch.dtype, args: tuple, kwargs: dict) -> tuple[tuple, d
 def _before_load(model: ModelParams, module: nn.Module, state: dict, prefix: str, *_: Any) -> None:
     for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
         value, zparam = state.get(prefix + name), PARAMS.get(id(param))
+        init_shards.gather([value])
         is_dense = type(value) in (Tensor, nn.Parameter) or isinstance(value, OnDisk)
         if zparam is not None and is_dense and not value.is_meta:  # type: ignore[union-attr]
             with internal():

@@ -11,7 +11,7 @@ from .._base.errors import ZeroError
 from .._params import init_shards
 from .._params.model_params import models_of
 from .._params.param import PARAMS
-from .._storage import machine
+from .._storage import disk, machine
 from .._storage.disk_folder import DiskFolder
 from .._storage.offload_store import STATE, WEIGHTS, OffloadStore
 from ..config import ZeroConfig
@@ -23,48 +23,47 @@ _GIB = 2**30
 _AUTO_SHARE = 0.5  # of the free memory; the rest is for data, activations and the page cache
 
 
-def offload_store(
-    model: nn.Module, config: ZeroConfig, services: Services, optimizers: Sequence[Optimizer]
-) -> OffloadStore:
-    """All ranks call it."""
-    require(model, config, services, optimizers)
-    return store_for(config)
-
-
 def store_for(config: ZeroConfig) -> OffloadStore:
     if config.offload_path is None:
         return OffloadStore()
     return OffloadStore(_folder(config), _kinds_on_disk(config), _memory_allowed(config))
 
 
-def require(model: nn.Module, config: ZeroConfig, services: Services, optimizers: Sequence[Optimizer]) -> None:
-    """All ranks call it."""
+def require(
+    model: nn.Module,
+    config: ZeroConfig,
+    services: Services,
+    optimizers: Sequence[Optimizer],
+    store: OffloadStore | None = None,
+) -> OffloadStore:
+    """Returns the model's `store`, or a new one. All ranks call it."""
     if config.offload_optimizer and any(group.get("capturable") for o in optimizers for group in o.param_groups):
         raise ZeroError("An offloaded optimizer runs on the CPU, where it cannot be captured. Use capturable=False.")
     if not (config.offload_optimizer or config.offload_params):
-        return
+        return store or OffloadStore()
     moments = max(map(estimate.tensors_kept, optimizers), default=0)
     state = estimate.model_state(model, config, services.comm.shards.world, moments)
     sizes = Counter({kind: size for (place, kind), size in state.items() if place == "cpu"})
     held = _held(model)
     if config.offload_path is None:
         _require_memory(sizes, held["cpu"])
-        return
+        return store or OffloadStore()
     services.gradients.settle()
     services.coordinator.meet("finding room under offload_path")  # Machines differ, and all must refuse if one does.
     with services.comm.raising_on_all("Nothing has changed"):
-        on_disk = _on_disk(sizes, config)
+        store, on_disk = store or store_for(config), _on_disk(sizes, config)
         _require_memory(sizes - on_disk, held["cpu"])
-        _require_disk(on_disk, held["disk"], config)
+        _require_disk(on_disk, held["disk"], store, config)
+    return store
 
 
 def _held(model: nn.Module) -> Counter[str]:
     """By place, the bytes of this rank that it will reuse or free."""
     held = Counter[str]()
     for param in model.parameters():
-        if param.is_cpu and id(param) not in PARAMS:
-            keeper = init_shards.keeper_of(param)
-            held["cpu"] += param.nbytes // (keeper.coordinator.comm.shards.world if keeper else 1)
+        own = part if (part := init_shards.part_of(param)) is not None else param
+        if own.is_cpu and id(param) not in PARAMS:
+            held["disk" if part is not None and disk.holds(part) else "cpu"] += own.nbytes
     for earlier in models_of(model.parameters()):
         for by_place in sharded_model_of(earlier).memory().values():
             held.update(by_place)
@@ -112,9 +111,9 @@ def _require_memory(sizes: Counter[str], held: int) -> None:
         )
 
 
-def _require_disk(sizes: Counter[str], held: int, config: ZeroConfig) -> None:
-    folder, ranks = _folder(config), machine.ranks_here()
-    free = shutil.disk_usage(folder.path).free
+def _require_disk(sizes: Counter[str], held: int, store: OffloadStore, config: ZeroConfig) -> None:
+    assert store.folder is not None
+    free, ranks = shutil.disk_usage(store.folder.path).free, machine.ranks_here()
     if (sizes.total() - held) * ranks > free:
         raise ZeroError(
             f"Offloading needs {_figures(sizes, f'of disk under {config.offload_path}')}, but there is room for "

@@ -102,18 +102,20 @@ class Sleep:
         elif weights.is_gathered:
             _warn_of_alias(bucket.members[0].name)
         elif not kind.streamed:
-            self._move(bucket, "shard")
+            self._move(bucket, bucket.weights, "shard")
+            if bucket.writes.rewritten is not None:
+                self._move(bucket, bucket.writes, "rewritten")
         if weights.master is not None and kind.trainable and not kind.offloaded:
-            self._move(bucket, "master")
+            self._move(bucket, bucket.weights, "master")
 
-    def _move(self, bucket: Bucket[ZeroParam], form: str) -> None:
+    def _move(self, bucket: Bucket[ZeroParam], holder: object, form: str) -> None:
         def set_form(tensor: Tensor) -> None:
-            setattr(bucket.weights, form, tensor)
+            setattr(holder, form, tensor)
             for zparam in bucket.members:
                 zparam.follow_bucket()
 
-        set_form(self._to_cpu(getattr(bucket.weights, form)))
-        self._to_undo.append(lambda: set_form(_to_device(getattr(bucket.weights, form), bucket.kind.device)))
+        set_form(self._to_cpu(getattr(holder, form)))
+        self._to_undo.append(lambda: set_form(_to_device(getattr(holder, form), bucket.kind.device)))
 
     def _put_resident(self, bucket: Bucket[ZeroParam]) -> None:
         members, kind = bucket.members, bucket.kind

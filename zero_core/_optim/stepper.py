@@ -15,7 +15,7 @@ from torch import Tensor
 from .._base.errors import DiskError
 from .._base.modes import internal, profiled
 from .._comm.communicator import Communicator
-from .._storage import disk, machine
+from .._storage import device_memory, disk, machine
 from .agreement import Agreed, StepAgreement
 from .audit import Audit
 from .fused_adam import FusedAdam
@@ -45,6 +45,8 @@ class Stepper:
     def update(self, agreed: Agreed, original_step: Callable[[], Any], may_fuse: bool, loss: Any) -> Any:
         """Returns what `optimizer.step()` is to return: the result of `original_step`, or else `loss`."""
         work = agreed.work
+        for device in {bucket.kind.device for bucket in work if bucket.kind.offloaded}:
+            device_memory.note_peak(device)
         all_fp32 = all(items[0].zparam.master.dtype == torch.float32 for items in work.values())
         with machine.all_threads(any(bucket.kind.offloaded for bucket in work)), profiled("update"):
             if may_fuse and all_fp32 and self.fused.fits():

@@ -1,6 +1,5 @@
 """Parameters at master precision: reading them whole, and bringing the masters up to date for a step."""
 
-import os
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from .._base import torch_tensors
 from .._base.modes import internal
-from .._storage.spill import spilled
+from .._storage.spill import Spill
 from . import init_shards, sleeping
 from .bucket import Bucket
 from .param import PARAMS, ZeroParam
@@ -98,15 +97,15 @@ def whole_state_dict(
     keep: bool,
     as_stored: bool,
     wanted: Callable[[str], bool] | None = None,
-    folder: str | os.PathLike | None = None,
+    spill: Spill | None = None,
 ) -> dict[str, Any]:
     """Plain copies on the CPU, at master precision or `as_stored`. A rank that does not `keep` them gets none.
 
-    With a `folder` the parameters' copies are mapped from files there.
+    A `spill` makes the parameters' copies.
     """
 
     def copy_of(value: Tensor, dtype: torch.dtype) -> Tensor:
-        return value.to("cpu", dtype, copy=True) if folder is None else spilled(value, dtype, folder)
+        return value.to("cpu", dtype, copy=True) if spill is None else spill(value, dtype)
 
     state = module.state_dict(keep_vars=True)
     for name in [name for name in state if wanted is not None and not wanted(name)]:

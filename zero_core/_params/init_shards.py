@@ -17,7 +17,7 @@ import itertools
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 import zero_kernels
 
 from .._base import torch_modules, torch_tensors
+from .._base.errors import DiskError
 from .._base.modes import internal, no_subclass_overrides
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
@@ -66,6 +67,7 @@ class _Entry:
     rank_0_wins: str | None = None  # a new parameter's name, if all ranks are known to be making it
     shard: _Shard | None = None
     is_released: bool = False
+    aliases: list[weakref.ref] = field(default_factory=list)  # from `alias_of`, until it is next gathered
 
     @property
     def param(self) -> Any:
@@ -73,6 +75,7 @@ class _Entry:
 
 
 _ENTRIES: dict[int, _Entry] = {}  # by id() of the parameter
+_ALIASED = "_plain_zero_alias_of"  # the attribute by which such an alias keeps its parameter alive
 KEEPERS: weakref.WeakValueDictionary[tuple[str, int], "InitShards"] = weakref.WeakValueDictionary()  # by name
 
 
@@ -87,7 +90,7 @@ class InitShards:
         KEEPERS[self.name] = self
         self.expected_by = WeakIdKeyDictionary()  # While any of these lives, a rank may make an offer.
         self._comm = coordinator.comm
-        self._released_class = released_class
+        self.released_class = released_class
         self._recent: list[_Entry] = []  # whole, and not yet looked at
         self._aliased: deque[_Entry] = deque()
         self._offered: defaultdict[_Contents, list[_Entry]] = defaultdict(list)
@@ -193,6 +196,10 @@ class InitShards:
         entry.shard = _Shard(next(self._ids), contents, part, whole.device)
         self._shards[entry.shard.id] = entry.shard
         self._release(entry)
+        if entry.store.folder is not None:
+            with self._comm.raising_on_all("The model does not fit under offload_path"):
+                if error := disk.take_error():
+                    raise DiskError(error)
 
     def _offered_with(self, contents: _Contents) -> _Entry | None:
         """The program may have done anything with a parameter since an earlier offer."""
@@ -210,7 +217,7 @@ class InitShards:
     def _release(self, entry: _Entry) -> None:
         param = entry.param
         param.data = stand_in.make([entry], [param.shape], param.dtype, param.device)[0]
-        param.__class__ = self._released_class(entry.own_class)
+        param.__class__ = self.released_class(entry.own_class)
         entry.is_released = True
         machine.note_freed(param.nbytes)
 
@@ -227,6 +234,11 @@ class InitShards:
             param.__class__ = entry.own_class
             param.data = whole.new_empty(0, dtype=param.dtype).set_(storage, 0, param.shape, shard.contents.stride)
             entry.is_released = False
+            while entry.aliases:
+                if (alias := entry.aliases.pop()()) is not None:
+                    del vars(alias)[_ALIASED]
+                    alias.__class__ = Tensor
+                    alias.data = param.data
         if for_good:
             _forget(id(param))
 
@@ -272,7 +284,7 @@ class InitShards:
 
 def gather(params: Iterable[Any], for_good: bool = False) -> None:
     """Goes before any use of these tensors. One rank alone may call it."""
-    if not _ENTRIES or not (entries := [entry for param in params if (entry := _ENTRIES.get(id(param)))]):
+    if not _ENTRIES or not (entries := list(filter(None, map(_entry_of, params)))):
         return
     for_good = for_good or torch_modules.in_module_forward()  # A model that is run without `shard` is an ordinary one.
     for keeper in dict.fromkeys(entry.keeper for entry in entries):
@@ -285,10 +297,42 @@ def gather(params: Iterable[Any], for_good: bool = False) -> None:
             keeper.put_away(but=own)
 
 
+def alias_of(param: Tensor) -> Tensor | None:
+    """`param.detach()` for a released parameter, or else None. It gathers nothing until it is used.
+
+    Libraries take a whole `state_dict()` just to see its names and shapes.
+    """
+    if (entry := _ENTRIES.get(id(param))) is None or not entry.is_released:
+        return None
+    with internal():
+        alias = param.data
+        alias.__class__ = entry.keeper.released_class(Tensor)
+    vars(alias)[_ALIASED] = param
+    entry.aliases = [*(each for each in entry.aliases if each() is not None), weakref.ref(alias)]
+    return alias
+
+
+def _entry_of(tensor: Any) -> _Entry | None:
+    param = vars(tensor).get(_ALIASED, tensor) if isinstance(tensor, Tensor) else tensor
+    return _ENTRIES.get(id(param))
+
+
+def add_copy(original: Tensor, copy: Tensor) -> None:
+    """A copy of a model, such as a reference model, stays in shards like the original."""
+    if (entry := _ENTRIES.get(id(original))) is not None:
+        entry.keeper.add(copy, entry.store, None)
+
+
 def keeper_of(param: Tensor) -> InitShards | None:
     """None unless the parameter is released."""
     entry = _ENTRIES.get(id(param))
     return entry.keeper if entry is not None and entry.is_released else None
+
+
+def part_of(param: Tensor) -> Tensor | None:
+    """This rank's bytes of a released parameter."""
+    entry = _ENTRIES.get(id(param))
+    return entry.shard.part if entry is not None and entry.is_released and entry.shard else None
 
 
 def shard_name(param: Tensor) -> tuple[tuple[str, int], int] | None:
@@ -306,8 +350,9 @@ def own_class(param: Tensor) -> type:
     return type(param) if entry is None else entry.own_class
 
 
-def _forget(key: int, _: Any = None) -> None:
-    if (entry := _ENTRIES.pop(key, None)) is not None:
+def _forget(key: int, _: Any = None, entries: dict[int, _Entry] = _ENTRIES) -> None:
+    """Parameters also die at exit, after Python has cleared this module's names."""
+    if (entry := entries.pop(key, None)) is not None:
         entry.keeper.drop_shard(entry)
 
 
@@ -315,6 +360,8 @@ def _can_be_sharded(param: Tensor) -> bool:
     if not isinstance(param, nn.Parameter) or nn.parameter.is_lazy(param) or torch_tensors.is_wrapper(param):
         return False
     if param.layout != torch.strided or param.is_meta or param.is_inference() or torch_tensors.is_marked(param):
+        return False
+    if param.is_cuda and param.device.index != torch.cuda.current_device():  # NCCL cannot reach it from this rank.
         return False
     return param.nbytes > SMALLEST and param.stride() == dense_stride(param)
 

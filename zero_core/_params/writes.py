@@ -69,7 +69,7 @@ class WriteTracker:
         self.loaded: dict[ParamLayout, Tensor] = {}  # local shards from `load_state_dict`, until the step
         self.rounded: Tensor | None = None  # fingerprints of this rank's weights while they were its rounded masters
         self.fetched: Tensor | None = None  # a device's copy of a shard in CPU memory, as the last gather got it
-        self._rewritten: Tensor | None = None  # a 16-bit shard that all ranks wrote, if the shard itself is the master
+        self.rewritten: Tensor | None = None  # a 16-bit shard that all ranks wrote, if the shard itself is the master
         self._divergence: _Divergence | None = None
         self._seen: Tensor | None = None  # fingerprints of this rank's weights at the last look; None if not watched
         self._versions: int | None = None  # the sum of the version counters when a forward got the weights
@@ -86,7 +86,7 @@ class WriteTracker:
     @property
     def shard(self) -> Tensor:
         """This rank's part of what a gather gives."""
-        return self._weights.shard if self._rewritten is None else self._rewritten
+        return self._weights.shard if self.rewritten is None else self.rewritten
 
     @property
     def own_weights(self) -> Tensor:
@@ -158,7 +158,7 @@ class WriteTracker:
         by_rank = self._coordinator.comm.exchange(mine)
         if mine is not None and all(theirs == mine for theirs in by_rank):
             if self.shard.dtype != self._weights.dtype:
-                self._rewritten = torch.empty_like(self.shard, dtype=self._weights.dtype)
+                self.rewritten = torch.empty_like(self.shard, dtype=self._weights.dtype)
             self._take_own_shard()
             self._end_divergence()
 
@@ -174,9 +174,9 @@ class WriteTracker:
             self._take_own_shard()
             self._end_divergence()
             self.after_gather()
-        if self._rewritten is not None:
-            zero_kernels.absorb_(self._weights.shard, self._rewritten)
-            self._rewritten = self.rounded = None
+        if self.rewritten is not None:
+            zero_kernels.absorb_(self._weights.shard, self.rewritten)
+            self.rewritten = self.rounded = None
 
     def exact_local(self, layout: ParamLayout, weight: Tensor) -> Tensor:
         """One parameter's local shard at master precision, given that of its weight."""
@@ -201,8 +201,8 @@ class WriteTracker:
         """Sets one stage-3 parameter's local shard from a checkpoint, as every rank is doing."""
         values = layout.local_part(whole)
         self._weights.shard[layout.in_shard] = values
-        if self._rewritten is not None:
-            self._rewritten[layout.in_shard] = values
+        if self.rewritten is not None:
+            self.rewritten[layout.in_shard] = values
         if self._divergence is not None:
             self._divergence.shared = None
 

@@ -67,7 +67,7 @@ TYPES: dict[str, Any] = {
     f"{ZERO}offload_optimizer.device": _Device,
     f"{ZERO}offload_optimizer.ratio": Annotated[int | float, Interval(ge=0, le=1), "a number from 0 to 1"],
     f"{ZERO}offload_param.device": _Device,
-    **dict.fromkeys(PATHS, Annotated[str, "the path of a folder"]),
+    **dict.fromkeys(PATHS, Annotated[str, Predicate(str.isprintable), "the path of a folder"]),
 }
 HONOURED = {*TYPES, "optimizer.type", "optimizer.params", "scheduler.type", "scheduler.params"}
 NOT_NEEDED = {

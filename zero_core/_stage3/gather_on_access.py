@@ -82,9 +82,10 @@ class GatherOnAccess:
 
     def detach(self: Any) -> Any:
         """`nn.Parameter(param)` calls this, and demands a result of the argument's own type."""
-        alias = Tensor.detach(self)
         if sys._getframe(1).f_code is not nn.Parameter.__new__.__code__:
-            return alias
+            alias = init_shards.alias_of(self)
+            return Tensor.detach(self) if alias is None else alias
+        alias = Tensor.detach(self)
         if isinstance(self, GatherOnAccess):
             self.__class__ = PARAMS[id(self)].own_class  # until its unit is released
         return alias.as_subclass(type(self))
@@ -93,7 +94,9 @@ class GatherOnAccess:
 
     def __deepcopy__(self, memo: dict) -> Any:
         with _gathered([self]):
-            return self.__deepcopy__(memo)
+            copy = self.__deepcopy__(memo)
+        init_shards.add_copy(self, copy)  # type: ignore[arg-type]
+        return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with _gathered([self]):

@@ -4,6 +4,14 @@ import torch
 
 _USABLE = 0.9  # of what this process can get; the rest is for fragmentation and for longer batches
 
+_peaks: dict[torch.device, int] = {}
+
+
+def note_peak(device: torch.device) -> None:
+    """Goes at each step, since the program may reset torch's peak after that."""
+    if device.type == "cuda":
+        _peaks[device] = max(_peaks.get(device, 0), torch.cuda.max_memory_allocated(device))
+
 
 def room(device: torch.device) -> int:
     """The bytes that could have been allocated even at the peak so far."""
@@ -12,7 +20,8 @@ def room(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
     capacity = min(free + torch.cuda.memory_reserved(device), allowed)
-    return int(capacity * _USABLE) - torch.cuda.max_memory_allocated(device)
+    note_peak(device)
+    return int(capacity * _USABLE) - _peaks[device]
 
 
 def failures(device: torch.device) -> int:

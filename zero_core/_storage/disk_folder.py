@@ -50,7 +50,7 @@ class DiskFolder:
     def under(parent: str) -> "DiskFolder":
         """This process's own."""
         key = (os.getpid(), Path(parent).expanduser().absolute())
-        if (folder := _open.get(key)) is None:
+        if (folder := _open.get(key)) is None or not folder.path.is_dir():
             folder = _open[key] = DiskFolder(key[1])
         return folder
 
