@@ -113,12 +113,14 @@ def rank_main(way, folder):
 
         options = {"max_steps": 1, "logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
         trainer = lightning.Trainer(strategy="zero3", devices=int(os.environ["WORLD_SIZE"]), **options)
-        trainer.fit(module := Module(), [tokens])
+        trainer.fit(module := Module(), torch.utils.data.DataLoader([tokens[0]] * 8))
         model = module.net
         peak.mark("step")
     elif way == "fabric":
         strategy = lightning_zero.ZeroFabricStrategy(3)
-        (fabric := lightning.Fabric("cpu", strategy, devices=int(os.environ["WORLD_SIZE"]))).launch()
+        (
+            fabric := lightning.Fabric(accelerator="cpu", strategy=strategy, devices=int(os.environ["WORLD_SIZE"]))
+        ).launch()
         with fabric.init_module():
             model = load()
         train(model, fabric.setup(model, adamw(model))[1])

@@ -222,7 +222,10 @@ class Placer:
     def restore(
         self, zparams: Iterable[ZeroParam], device: torch.device | None, then: Callable[[Tensor], Any] | None = None
     ) -> None:
-        """Makes them plain parameters that plain-zero no longer knows, whole on every rank. All ranks call it."""
+        """Makes them plain parameters that plain-zero no longer knows, whole on every rank. All ranks call it.
+
+        `then` is given each as soon as it is plain.
+        """
         for zparam, value in exact_values(zparams):
             param, bucket = zparam.param, zparam.bucket
             grad: Any = None if param.grad is None else whole_gradient(param.grad)
@@ -240,6 +243,8 @@ class Placer:
             param.grad = None if grad is None else grad.to(param.device, param.dtype)
             if then is not None:
                 then(param)
+                if bucket is not None and zparam is bucket.members[-1] and not any(z.bucket for z in bucket.members):
+                    bucket.weights.free()
 
 
 def _reset_grad_dtype(param: nn.Parameter) -> None:
