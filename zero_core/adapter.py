@@ -220,7 +220,7 @@ def full_state_dict(engine: Engine) -> dict[str, Any]:
 
 def gather_for_workers(config: ZeroConfig) -> None:
     """A DataLoader's workers cannot gather. This makes whole the loaded models that no engine took, if they fit."""
-    _services(config).init_shards.gather_all_if_room()
+    _services(config).init_keeper.gather_all_if_room()
 
 
 def is_in_shards(model: nn.Module) -> bool:

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from tempfile import gettempdir
 
 import numpy
 import pytest
@@ -86,6 +87,7 @@ def test_spellings_mean_the_same(spelling, tmp_path):
         ({"zero_optimization": {"stage": 0, "cpu_offload": True}}, {"offload_optimizer": False}),
         ({"zero_optimization": {"stage": 0, "offload_optimizer": {"device": "nvme"}}}, {"offload_optimizer": False}),
         ({"zero_optimization": {"stage": 2, "offload_param": {"device": "nvme"}}}, {"offload_params": False}),
+        ({"zero_optimization": {"stage": 1, "offload_optimizer": {"device": "nvme"}}}, {"offload_path": gettempdir()}),
         ({"zero_optimization": {"stage": 3, "mics_shard_size": 4}}, {"device_mesh": (-1, 4)}),
         ({"zero_optimization": {"stage": 3, "mics_shard_size": -1}}, {"device_mesh": None}),
         ({"zero_optimization": {"stage": 3, "mics_shard_size": 3}}, {"device_mesh": None}),
@@ -118,10 +120,6 @@ def test_readings(given, fields, monkeypatch):
         ('{"gradient_clipping": NaN}', "gradient_clipping must be a number"),
         ('{"bf16": {"enabled": "ture"}}', "bf16.enabled must be true, false or"),
         ('{"bf16": {"enabled": true}, "fp16": {"enabled": true}}', "both true"),
-        (
-            '{"zero_optimization": {"stage": 1, "offload_optimizer": {"device": "nvme"}}}',
-            "set zero_optimization.offload_optimizer.nvme_path",
-        ),
         ('{"quantization": {"enabled": true}}', "quantization is not supported"),
         ('{"sequence_parallel_size": 2}', "data-parallel only"),
         ('{"bf16": {"bf16_master_weights_and_grads": true}}', "Set both"),

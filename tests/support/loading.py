@@ -7,7 +7,7 @@ import torch
 
 from tests.support.checkpoint_cases import on_rank_0
 from zero_core._model import save_pretrained
-from zero_core._params import init_shards
+from zero_core._params import init_keeper, init_shards
 from zero_core._stage3.gather_on_access import GatherOnAccess
 from zero_core._storage import spill
 
@@ -15,7 +15,7 @@ from zero_core._storage import spill
 @contextlib.contextmanager
 def everything_counts():
     with contextlib.ExitStack() as stack:
-        for module in (init_shards, save_pretrained, spill):
+        for module in (init_keeper, save_pretrained, spill):
             stack.enter_context(mock.patch.object(module, "SMALLEST", 0))
         yield
 
@@ -28,14 +28,14 @@ def share_released(model):
 @contextlib.contextmanager
 def peak_of_whole():
     """Yields a list of how many of its parameters `sharded_init` had whole, each time that it released one."""
-    counts, release = [0], init_shards.InitShards._release
-    others = {key for key, entry in init_shards._ENTRIES.items() if not entry.is_released}
+    counts, release = [0], init_keeper.InitKeeper._release
+    others = {key for key, entry in init_shards.ENTRIES.items() if not entry.is_released}
 
     def counting(keeper, entry):
-        counts.append(sum(not e.is_released for key, e in list(init_shards._ENTRIES.items()) if key not in others))
+        counts.append(sum(not e.is_released for key, e in list(init_shards.ENTRIES.items()) if key not in others))
         release(keeper, entry)
 
-    with mock.patch.object(init_shards.InitShards, "_release", counting):
+    with mock.patch.object(init_keeper.InitKeeper, "_release", counting):
         yield counts
 
 

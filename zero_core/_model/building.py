@@ -1,4 +1,4 @@
-"""Watches a model being built or loaded, and hands each parameter to `InitShards` as it is put into a module."""
+"""Watches a model being built or loaded, and hands each parameter to the `InitKeeper` as it is put into a module."""
 
 import contextlib
 import copy
@@ -33,7 +33,7 @@ _local = threading.local()
 class _Watcher:
     def __init__(self, services: Services, store: OffloadStore, as_rank_0: bool, may_wait: bool) -> None:
         """Unless it `may_wait` for the other ranks, it leaves parameters whole for as long as there is room."""
-        self.shards = services.init_shards
+        self.shards = services.init_keeper
         self.store = store
         self.as_rank_0 = as_rank_0
         self.may_wait = may_wait
@@ -91,7 +91,7 @@ def expect(config: ZeroConfig, holder: object) -> Services:
     if on_gpu and not torch.distributed.is_initialized() and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     services = services_for(config, torch.device("cuda" if on_gpu else "cpu"))
-    services.init_shards.expected_by[holder] = None
+    services.init_keeper.expected_by[holder] = None
     if not services.fence.is_on and services.comm.world > 1 and not services.comm.groups.simulated:
         services.comm.set_timeout(config.timeout)
         services.fence.switch_on()
@@ -107,7 +107,7 @@ def sharding(config: ZeroConfig, as_rank_0: bool) -> Iterator[None]:
         return
     with contextlib.ExitStack() as undo:
         services = expect(config, holder=undo)
-        undo.callback(services.init_shards.expected_by.pop, undo)
+        undo.callback(services.init_keeper.expected_by.pop, undo)
         store = room.store_for(config) if config.offload_params else OffloadStore()
         if services.comm.groups.simulated or (services.comm.shards.world == 1 and store.folder is None):
             yield
@@ -116,14 +116,14 @@ def sharding(config: ZeroConfig, as_rank_0: bool) -> Iterator[None]:
         _skip_warm_ups()
         # A script that has not asked for this may have its ranks load in turn, under a lock.
         may_wait = as_rank_0 or undo.enter_context(all_ranks_inside(services.comm, "loading", PATIENCE))
-        together = may_wait and services.init_shards.all_ranks_come()
+        together = may_wait and services.init_keeper.all_ranks_come()
         if as_rank_0 and together:
             gpu = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
             undo.enter_context(meta_init.rank_0_generator(gpu, services.comm))
         undo.enter_context(_watching(watcher := _Watcher(services, store, as_rank_0 and together, may_wait)))
         yield
         if watcher.may_wait:
-            services.init_shards.put_away(retries=float("inf"))
+            services.init_keeper.put_away(retries=float("inf"))
 
 
 @functools.cache

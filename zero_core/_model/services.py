@@ -27,7 +27,7 @@ from .._optim.sharded_optimizer import CONVERTED, ShardedOptimizer
 from .._optim.state import OptimizerState
 from .._optim.state_prefetcher import StatePrefetcher
 from .._optim.stepper import Stepper
-from .._params.init_shards import InitShards
+from .._params.init_keeper import InitKeeper
 from .._params.model_params import ModelParams
 from .._stage3.gather_on_access import released_class
 from .._stage3.unshard_manager import UnshardManager
@@ -70,16 +70,16 @@ class Services:
         self.unshard = UnshardManager(self.coordinator)
         self.gradients = Gradients(self.coordinator, self.registry, self.offloading.gradients, self.unshard)
         self.unshard.on_use_in_backward = self.gradients.backward_end.expect
-        self.init_shards = InitShards(self.coordinator, released_class)
+        self.init_keeper = InitKeeper(self.coordinator, released_class)
         self.saver = Saver(self.coordinator, self.registry)
         self.models: weakref.WeakSet[ModelParams] = weakref.WeakSet()
         self._optimizers: weakref.WeakSet[ShardedOptimizer] = weakref.WeakSet()
-        self.fence = Fence(self.coordinator, self._has_shards, self.init_shards.gather_all_if_room, self.saver.wait)
+        self.fence = Fence(self.coordinator, self._has_shards, self.init_keeper.gather_all_if_room, self.saver.wait)
 
     def _has_shards(self) -> bool:
         """An optimizer's state may stay sharded after its models have left."""
         has_state = any(optimizer.is_converted for optimizer in self._optimizers)
-        return bool(self.models) or has_state or self.init_shards.is_needed
+        return bool(self.models) or has_state or self.init_keeper.is_needed
 
     def meet(self, label: str) -> None:
         """Brings all ranks to one point, with complete gradients and nothing gathered."""

@@ -75,10 +75,10 @@ class ShardedModel:
     ) -> None:
         """Takes in the model, straight from the buckets of the engines that it replaces. All ranks call it."""
         model, module, services = self.params, self.params.module, self.services
-        services.init_shards.put_away(retries=float("inf"))
+        services.init_keeper.put_away(retries=float("inf"))
         services.fence.switch_on()
         services.meet("shard()")
-        services.init_shards.free_dropped()
+        services.init_keeper.free_dropped()
         is_on_meta = require_same_model(module, model.config, self._comm)
         model.bucket_bytes = self._comm.exchange(model.bucket_bytes)[0]
         self.id = self._coordinator.register(self)
@@ -132,12 +132,12 @@ class ShardedModel:
             optimizer.remove_model(model, plain_state, device)
         self._hooks.close()
         with internal():
-            init_shards = self.services.init_shards
+            keeper = self.services.init_keeper
             leaving = [zparam for zparam in model.zparams if zparam.param not in keep]
-            keep_in_shards = functools.partial(init_shards.add, store=OffloadStore(), rank_0_wins=None)
+            keep_in_shards = functools.partial(keeper.add, store=OffloadStore(), rank_0_wins=None)
             self.placer.restore(leaving, device, keep_in_shards if lazily else None)
             if lazily:
-                init_shards.put_away()
+                keeper.put_away()
                 self._coordinator.meet("detach()")
             if device is not None:
                 torch_modules.map_buffers(model.module, lambda buffer: buffer.to(device))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import tempfile
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -170,7 +171,8 @@ def _offload(values: _Values, devices: dict[str, str | None]) -> dict[str, Any]:
     if keys := [f"{ZERO}{section}.nvme_path" for section, device in devices.items() if device == "nvme"]:
         paths = list(dict.fromkeys(filter(None, map(values.get, keys))))
         if not paths:
-            raise ValueError(f'{values.source}: the device is "nvme", so set {keys[0]} to a folder on that disk.')
+            paths.append(tempfile.gettempdir())
+            values.notes.append(f"the files go to {paths[0]}, since {keys[0]} names no folder on the NVMe disk")
         if len(paths) > 1:
             values.notes.append(f"the weights go to {paths[0]} too, with the optimizer's state")
         fields["offload_path"] = paths[0]
