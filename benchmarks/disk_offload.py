@@ -4,7 +4,7 @@
 
 The model is a stack of bf16 layers, built in `sharded_init`. Memory is the peak of a rank's resident set, mapped files
 included, from after the imports to after the last step. The disk's rate is that of direct I/O in 8 MiB blocks from four
-threads, reading and writing in the update's proportion. Bytes moved are the kernel's count, from /proc/self/io.
+threads, which read and write each block of a file. Bytes moved are the kernel's count, from /proc/self/io.
 """
 
 import argparse
@@ -32,8 +32,9 @@ def moved():
     return figure("io", "read_bytes") + figure("io", "write_bytes")
 
 
-def disk_rate(folder, blocks=128):
-    """Bytes a second."""
+def disk_rate(folder, nbytes):
+    """Bytes a second. A disk is quicker while its own cache holds the file, so that is as large as the state."""
+    blocks = int(nbytes // BLOCK)
     descriptor = os.open(folder, os.O_TMPFILE | os.O_RDWR | os.O_DIRECT)
 
     def work(first, reads):
@@ -71,7 +72,7 @@ def main():
     options, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     options.folder.mkdir(parents=True, exist_ok=True)
     is_first = os.environ.get("RANK", "0") == "0"
-    rate = disk_rate(options.folder) if is_first else 0
+    rate = disk_rate(options.folder, 16 * options.millions * 1e6) if is_first else 0
     settings = {"stage": options.stage, "offload_optimizer": True, "offload_params": options.stage == 3}
     settings["offload_path"] = None if options.in_memory else options.folder
 
