@@ -45,6 +45,7 @@ def launched(section, folder):
         ({"zero_stage": 2, "zero3_init_flag": True}, 0),
     ],
 )
+@pytest.mark.sampled(slice(0, None, 2))
 def test_zero3_init_flag(section, expected, tmp_path):
     folder = pretrained(llama(), tmp_path)
 

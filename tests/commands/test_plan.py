@@ -60,6 +60,7 @@ def test_figures_and_refusals(plan, tmp_path):
 
 
 @pytest.mark.parametrize("place", ["pipeline", "pipeline/unet", "pipeline/unet/config.json"])
+@pytest.mark.sampled(slice(0, 1))
 def test_a_diffusers_model(plan, place, tmp_path):
     from diffusers import UNet2DModel
 

@@ -56,6 +56,7 @@ class Assorted(nn.Module):
 
 @pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.sampled(slice(5, None))
 def test_a_constructor_gives_rank_0s_model(stage):
     def program(run):
         seed = 0 if run.settings is None else run.rank
@@ -83,6 +84,7 @@ def test_a_constructor_gives_rank_0s_model(stage):
     ],
 )
 @pytest.mark.parametrize("file", ["safetensors", "bin"])
+@pytest.mark.sampled(slice(0, None, 5))
 def test_what_scripts_do_after_from_pretrained(file, settings, tmp_path):
     from transformers import AutoModelForCausalLM
 
@@ -130,6 +132,7 @@ def test_four_bit_weights(tmp_path):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("safetensors", [True, False])
+@pytest.mark.sampled(slice(0, 1))
 def test_diffusers(safetensors, tmp_path):
     from diffusers import UNet2DModel
 

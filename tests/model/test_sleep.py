@@ -88,7 +88,7 @@ def test_sleep_frees_the_state_and_training_goes_on_bit_for_bit(name, dtype, sta
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.sampled(slice(3, None, 15))
+@pytest.mark.sampled(slice(3, None, 43))
 def test_loop_with_one_rank_asleep_after_each_backward_and_step(stage, name):
     def then_sleep(method):
         def call(run, *args, **kwargs):

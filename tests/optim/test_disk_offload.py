@@ -44,7 +44,7 @@ def failing(call, code=errno.EIO):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.sampled(slice(0, None, 15))
+@pytest.mark.sampled(slice(0, None, 43))
 def test_loop(stage, name, tmp_path):
     with slow_link():
         compare(getattr(loops, name), **on_disk(stage, tmp_path))

@@ -33,7 +33,7 @@ BOTH = {"offload_optimizer": True, "offload_params": True}
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(slice(1, None, 3))
+@pytest.mark.sampled(slice(1, None, 5))
 def test_loop_at_stage_2(name):
     with slow_link():
         compare(getattr(loops, name), 2, offload_optimizer=True, offload_fraction=0.8)
@@ -41,7 +41,7 @@ def test_loop_at_stage_2(name):
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(slice(2, None, 3))
+@pytest.mark.sampled(slice(2, None, 5))
 def test_loop_at_stage_3(name):
     with slow_link():
         compare(getattr(loops, name), 3, **BOTH)

@@ -187,4 +187,7 @@ def defer(error: Exception) -> None:
 
 def take_error() -> str | None:
     """The first that has been deferred since the last call."""
-    return _deferred.pop() if _deferred else None
+    if not _deferred:
+        return None
+    wait_for_all()  # The writes that are under way may fail too, which must not count as a new error later.
+    return _deferred.pop()
