@@ -1,11 +1,14 @@
 """Ways to watch what the engine does and says."""
 
+import contextlib
 import warnings
+from unittest import mock
 
 import torch
 
 import zero_core
 from tests.support.ranks import DEVICE
+from zero_core._comm.messages import Messenger
 from zero_core._model.services import services_for
 
 
@@ -22,3 +25,16 @@ def warnings_of(function):
         warnings.simplefilter("always")
         function()
     return [str(warning.message) for warning in caught if "plain-zero" in str(warning.message)]
+
+
+@contextlib.contextmanager
+def exchanges():
+    """The kinds of those that this rank makes in here: "exchange" blocks, and "go_ahead" does not."""
+    made = []
+
+    def counted(name):
+        stock = getattr(Messenger, name)
+        return mock.patch.object(Messenger, name, lambda *args: (made.append(name), stock(*args))[1])
+
+    with counted("exchange"), counted("go_ahead"):
+        yield made

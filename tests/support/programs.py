@@ -9,6 +9,7 @@ import functools
 import time
 import warnings
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,7 @@ from tests.support.ranks import DEVICE
 from tests.support.slow_link import slow_link
 from zero_core import adapter
 from zero_core._base import modes, torch_tensors
+from zero_core._comm import replay
 
 # The model
 
@@ -421,6 +423,7 @@ class Step:
     before: tuple  # actions
     after: tuple = ()
     times: int = 1  # the order of collectives is replayed from the third on
+    after_steady: bool = False  # after so many plain steps that ranks go ahead without a round
 
 
 @dataclass(frozen=True)
@@ -512,7 +515,8 @@ class Job:
     def interpret(self):
         self.start(self.program.settings)
         for step in self.program.steps:
-            for action in (*step.before, Job.step, *step.after) * step.times:
+            steady = (Zero("model"), *(Backward(((Pass((0, 1, 2, 3)),),)), Job.step, Zero("model")) * 3)
+            for action in steady * step.after_steady + (*step.before, Job.step, *step.after) * step.times:
                 if self.sharded:
                     _poison_padding(self.engine)
                 action(self)
@@ -559,7 +563,7 @@ def check(program, folder):
         torch.manual_seed(0)
         try:
             # Batches this small outnumber the device's lanes, so the CPU gets some even of a tiny model.
-            with slow_link(batch=6), _new_memory_is_nan():
+            with slow_link(batch=6), _new_memory_is_nan(), mock.patch.object(replay, "_CAUTION", 1):
                 sharded.interpret()
         except zero_core.ZeroError as error:
             if not (plain.ambiguous and "did not zero, clip or edit it alike" in str(error)):

@@ -119,7 +119,7 @@ def _steps(draw):
     before += draw(_tuples(_clips, 0, 1))
     after = draw(_weighted((3, st.tuples(_zeros)), (1, st.just(()))))
     after += draw(_weighted((3, st.just(())), (1, st.tuples(st.builds(Load)))))
-    return Step(tuple(before), after, draw(_pick(*[1] * 9, 3)))
+    return Step(tuple(before), after, draw(_pick(*[1] * 9, 3)), draw(_rarely))
 
 
 def programs(worlds):

@@ -32,11 +32,12 @@ def cpu_backend(group: Any) -> Any:
 _COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ reduce_ allgather_ _allgather_base_ allgather_coalesced_
 allgather_into_tensor_coalesced_ reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_ gather_ scatter_
 alltoall_ alltoall_base_ barrier monitored_barrier_""".split()
+POINT_TO_POINT = ("send", "recv", "recv_any_source")
 
 
 @functools.cache
 def intercept_collectives(before: Callable[[Any, str, bool], None], before_shutdown: Callable[[Any], None]) -> Any:
-    """From now on each collective first calls `before` with its group, its name, and whether the caller blocks.
+    """From now on each collective, send and recv first calls `before` with its group, its name, and whether it blocks.
 
     `destroy_process_group` shuts the groups down one by one, and calls `before_shutdown` for each.
     """
@@ -57,7 +58,7 @@ def intercept_collectives(before: Callable[[Any, str, bool], None], before_shutd
 
         library.impl(op, kernel, "BackendSelect", with_keyset=True)
 
-    for name in _COLLECTIVES:
+    for name in (*_COLLECTIVES, "send", "recv_", "recv_any_source_"):
         intercept(getattr(torch.ops.c10d, name).default)
 
     shut_down = group_class.shutdown

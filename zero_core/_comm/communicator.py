@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +15,16 @@ from .._base import torch_distributed
 from .._base.errors import ZeroError
 from .diagnosis import Diagnosis
 from .groups import PrivateGroups
-from .messages import Exchange
+from .messages import Messenger
+from .threads import Errand
 
 # torch 2.13 has renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class WentAhead(ZeroError):
+    """An exchange has no result, because some rank has called `go_ahead` in its place."""
 
 
 class _Work(NamedTuple):
@@ -48,7 +54,9 @@ class Pending:
         self.launch_follow_up()
         while self.works:
             self.works.pop().wait()
-        return self.result()
+        result = self.result()
+        self.result = lambda: result  # This frees the buffers that it came from.
+        return result
 
 
 class Communicator:
@@ -69,7 +77,7 @@ class Communicator:
         self.diagnosis = diagnosis or Diagnosis(groups.parent, self.rank, self.world)
         self.shards = self
         self.replicas: Communicator | None = None
-        self._given_up: Exchange | None = None  # This rank has left it, and the others have yet to come to it.
+        self._given_up: Errand | None = None  # an exchange that this rank has left before the others came to it
 
     @staticmethod
     def over(group: dist.ProcessGroup | None, replicas: int = 1) -> "Communicator":
@@ -117,22 +125,38 @@ class Communicator:
         """
         if self.world == 1 or self.groups.simulated:
             return [message] * self.world
-        self.catch_up()
+        self.finish_given_up()
         with self.diagnosed():
-            exchange = Exchange(self.groups.get("messages"), message)
-            messages = exchange.finish(gives_up)
-        if messages is None:
-            self._given_up = exchange
-        return messages or []
+            exchange = functools.partial(self._messenger.exchange, message, self._messages_timeout())
+            if gives_up is None:
+                return _result(exchange())
+        # A rank that leaves must still pass on the others' messages, and gloo has no wait that can be broken off.
+        errand = self._given_up = Errand(exchange)
+        return errand.result() if self.finish_given_up(gives_up) else []
 
-    def catch_up(self, gives_up: Callable[[], bool] | None = None) -> bool:
-        """Finishes an exchange that was given up. False if it is given up again."""
-        if self._given_up is not None:
-            with self.diagnosed():
-                if self._given_up.finish(gives_up) is None:
-                    return False
+    def finish_given_up(self, gives_up: Callable[[], bool] | None = None) -> bool:
+        """False if that exchange is given up again."""
+        if (errand := self._given_up) is not None:
+            if not errand.wait(gives_up):
+                return False
             self._given_up = None
+            with self.diagnosed():
+                _result(errand.result())
         return True
+
+    def go_ahead(self) -> None:
+        """In place of an exchange, and without waiting. Ranks that do call `exchange` get `WentAhead`."""
+        if not self.groups.simulated:
+            with self.diagnosed():
+                self._messenger.go_ahead(self._messages_timeout())
+
+    @functools.cached_property
+    def _messenger(self) -> Messenger:
+        return Messenger(self.groups.get("messages"))
+
+    def _messages_timeout(self) -> timedelta:
+        self.groups.require_alive()
+        return self.groups.timeout
 
     def broadcast_object(self, message: Any, source: int) -> Any:
         """`source`'s message, which may be large."""
@@ -244,6 +268,12 @@ class Communicator:
         sizes = list(incoming), [tensor.numel() for tensor in outgoing]
         self._launch(dist.all_to_all_single, received, sent, *sizes, self._group_for(sent)).wait()
         return received.split(list(incoming))
+
+
+def _result(messages: list[Any] | None) -> list[Any]:
+    if messages is None:
+        raise WentAhead("Another rank has gone on to its next step, perhaps after an error that it alone caught.")
+    return messages
 
 
 def _bytes(tensor: Tensor) -> Tensor:

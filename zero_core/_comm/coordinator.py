@@ -4,6 +4,12 @@ Ranks may run different modules, skip a backward, or read weights alone. So a ra
 *request*. In a *round* the ranks exchange their requests, and all carry out the one that sorts first, whether they
 wanted it or not. The rest ask again. To carry out another rank's request is to *serve* it, and a rank that waits here
 goes on serving.
+
+A steady step blocks in three rounds: at the end of backward, for the norm, and in `step()`. Three things save the rest:
+
+    replay       gathers and reductions that come in the same order as before need no round (replay.py)
+    postponing   a wait on which nothing depends just now is made in the round of the next request
+    summaries    a request says in short what the ranks would compare next; if all say the same, they need not
 """
 
 import functools
@@ -11,34 +17,26 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from .._base.errors import ZeroError
 from .._base.modes import internal, profiled
-from .communicator import Communicator
-from .diagnosis import describe
-from .replay import Offer, Replay
-from .requests import Phase, Request, first
+from .communicator import Communicator, WentAhead
+from .replay import Replay, Step
+from .requests import Phase, Request
+from .rounds import Message, Round
 from .threads import Turn, refuse_fork
 from .unfenced import Position, Unfenced
+
+Summary = Callable[[], Hashable]
 
 _meetings = itertools.count(1)
 
 
-class _Message(NamedTuple):
-    """What a rank sends in a round. Its parts travel as plain tuples, which pickle shorter and faster."""
-
-    request: tuple
-    offer: tuple
-    note: Any  # for the other ranks at the same meeting
-    position: Position | None  # of the foreign collective that the rank waits before
-    unfenced: dict[int, int]
-
-
-class _Outcome(NamedTuple):
-    winner: Request
-    notes: list[Any]
+class _Postponed(NamedTuple):
+    wait: Request
+    then: Callable[[], None]
 
 
 class Coordinator:
@@ -47,6 +45,9 @@ class Coordinator:
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
         self.rounds = 0
+        self.alike = False  # whether all ranks came to the last round with the same request and summary
+        self.is_behind = False  # whether this rank is serving a backward that the others began before it got there
+        self.failure: str | None = None  # All ranks raise it in their next round, unless each has one.
         self.last_meeting = 0  # orders this process's coordinators alike on all the ranks that they share
         self.unfenced = Unfenced(comm)
         self.turn = Turn()
@@ -54,6 +55,7 @@ class Coordinator:
         self._ids = itertools.count(1)
         self._targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._replay = Replay(self._targets.get)
+        self._postponed: _Postponed | None = None
 
     def register(self, target: Any) -> int:
         """An id by which ranks name `target` to each other. All ranks register their objects in the same order."""
@@ -76,7 +78,7 @@ class Coordinator:
         """For when the buckets have changed."""
         self._replay.forget()
 
-    def request(self, phase: Phase, method: Any, *args: Any) -> Any:
+    def request(self, phase: Phase, method: Any, *args: Any, summary: Summary | None = None) -> Any:
         """Has every rank call `method(*args)`, and returns this rank's result. One rank alone may ask.
 
         `method` is bound to an object whose `id` is from `register`. The arguments are small and comparable.
@@ -86,7 +88,7 @@ class Coordinator:
                 return _carry_out(method, args)
             target = method.__self__.id
             order = -target if phase == Phase.BACKWARD else target  # Backward reaches the last buckets first.
-            return self._ask(Request(int(phase), order, target, method.__name__, args))
+            return self._ask(Request(int(phase), order, target, method.__name__, args), summary=summary)
 
     def wait_at(self, phase: Phase, label: str) -> None:
         """Serves the other ranks until none of them has an earlier request."""
@@ -94,7 +96,41 @@ class Coordinator:
             with internal():
                 self._ask(Request(int(phase), 0, 0, label, ()))
 
-    def meet(self, label: str, note: Any = None, joinable: int = 0) -> list[Any]:
+    def postpone(self, phase: Phase, label: str, then: Callable[[], None] = lambda: None) -> None:
+        """Like `wait_at` followed by `then`, but only at this rank's next request, or at `catch_up`."""
+        self.catch_up()
+        if self.comm.world == 1 or self._replay.is_under_way:
+            self.wait_at(phase, label)
+            then()
+        else:
+            self._postponed = _Postponed(Request(int(phase), 0, 0, label, ()), then)
+
+    def end_forward(self, may_be_trained: bool) -> None:
+        """Serves the ranks that are still in their forward. If it went as usual, no rank is likely to need that."""
+        if may_be_trained and self._replay.expects_backward():
+            self.postpone(Phase.FORWARD_END, "the end of forward")
+        else:
+            self.wait_at(Phase.FORWARD_END, "the end of forward")
+
+    def catch_up(self) -> None:
+        """Makes the wait that was postponed, if any."""
+        if self._postponed is not None:
+            with internal():
+                self._ask(self._postponed.wait)
+
+    def before_foreign_call(self, will_meet: bool) -> None:
+        """The program is about to communicate. It may block there, so no rank must be left waiting for this one."""
+        if self.turn.waits_for_ranks:
+            return
+        replay = self._replay
+        replay.disturbed |= replay.is_under_way
+        if not will_meet:
+            self.catch_up()
+            if replay.unasked_until is not None:
+                replay.disturbed = True
+                self.wait_at(replay.unasked_until, "before a collective, send or recv of the program's own")
+
+    def meet(self, label: str, note: Any = None, joinable: int = 0, summary: Summary | None = None) -> list[Any]:
         """Returns each rank's `note` once all are at `label`. Until the next request they may communicate directly.
 
         Ranks in `join` come to a meeting only if it names the id of a `joinable` object. Their note is None.
@@ -103,14 +139,14 @@ class Coordinator:
         if self.comm.world == 1:
             return [note]
         with internal():
-            return self._ask(Request(int(Phase.MEET), joinable, 0, label, ()), note).notes
+            return self._ask(Request(int(Phase.MEET), joinable, 0, label, ()), note, summary=summary).notes()
 
     def meet_before_collective(self, name: str, position: Position, note: Any) -> list[Any] | None:
         """Like `meet`, but returns None as soon as some rank is known to have launched that collective already."""
         label = f"a collective of the program's own ({name})"  # Different ones would hang, so they must not meet.
         with internal():
-            outcome = self._ask(Request(int(Phase.MEET), 0, 0, label, ()), note, position)
-        return None if outcome is None else outcome.notes
+            last = self._ask(Request(int(Phase.MEET), 0, 0, label, ()), note, position)
+        return None if last is None else last.notes()
 
     def join(self, take_part: Callable[[Any, list[Any]], None]) -> None:
         """Serves the other ranks until all have joined.
@@ -119,71 +155,108 @@ class Coordinator:
         """
         while self.comm.world > 1:
             with internal():
-                winner, notes = self._ask(Request(int(Phase.JOIN), 0, 0, "out of data", ()))
-            if winner.phase == Phase.JOIN:
+                last = self._ask(Request(int(Phase.JOIN), 0, 0, "out of data", ()))
+            if last.winner.phase == Phase.JOIN:
                 return
-            take_part(self.find(winner.order), notes)
+            take_part(self.find(last.winner.order), last.notes())
 
-    def _ask(self, mine: Request, note: Any = None, position: Position | None = None) -> Any:
+    def _ask(
+        self, mine: Request, note: Any = None, position: Position | None = None, summary: Summary | None = None
+    ) -> Any:
         refuse_fork(self._process)
         with self.turn:
             self.comm.diagnosis.activity = mine.describe()
             self.turn.waits_for_ranks = True
             try:
-                return self._serve_until(mine, note, position)
+                return self._serve_until(mine, note, position, summary)
             finally:
                 self.turn.waits_for_ranks = False
 
-    def _serve_until(self, mine: Request, note: Any, position: Position | None) -> Any:
-        """Returns the result of this rank's request, or the outcome of the round that ended its wait."""
+    def _serve_until(self, mine: Request, note: Any, position: Position | None, summary: Summary | None) -> Any:
+        """Returns the result of this rank's request, or the round that ended its wait."""
         while True:
             while step := self._replay.next_step(mine):
-                request, target = step
-                result = _carry_out(getattr(target, request.method), request.args)
-                if request == mine:
+                result = self._carry_out_replayed(step, mine)
+                if step[0] == mine:
                     return result
             if position is not None and self.unfenced.is_launched(position):
                 return None
-            if (outcome := self._round(mine, note, position)) is None:
+            agreed = self._round(mine, note, position, summary)
+            summary = None  # It may be costly, and ranks that have had to wait for each other are seldom alike.
+            if agreed is None:
                 continue
-            winner = outcome.winner
+            winner = agreed.winner
             if winner.target:
                 result = _carry_out(getattr(self.find(winner.target), winner.method), winner.args)
                 if winner == mine:
                     return result
             elif winner == mine or winner.phase == Phase.MEET:
-                return outcome
+                return agreed
 
-    def _round(self, mine: Request, note: Any, position: Position | None) -> _Outcome | None:
-        """None if nothing was agreed, because a rank has left the round for a foreign collective."""
+    def _carry_out_replayed(self, step: Step, mine: Request) -> Any:
+        request, target = step
+        self.is_behind = mine.phase < request.phase and self._replay.unasked_until is not None
+        try:
+            return _carry_out(getattr(target, request.method), request.args)
+        finally:
+            self.is_behind = False
+
+    def _round(self, mine: Request, note: Any, position: Position | None, summary: Summary | None) -> Round | None:
+        """None if nothing was agreed, because a rank has gone ahead, or has left for a foreign collective."""
         gives_up = None if position is None else functools.partial(self.unfenced.look_up, position, self.rounds + 1)
-        if not self.comm.catch_up(gives_up):
+        try:
+            if not self.comm.finish_given_up(gives_up):
+                return None
+            self.rounds += 1
+            if self._goes_ahead(mine):
+                return None
+            with profiled("agree"):
+                received = self.comm.exchange(self._message(mine, note, position, summary).packed(), gives_up)
+        except WentAhead:
+            self._replay.begin_expected(mine, self.find)
             return None
-        message = _Message(tuple(mine), tuple(self._replay.offer(mine)), note, position, self.unfenced.mine.copy())
-        self.rounds += 1
-        with profiled("agree"):
-            messages = [_Message(*each) for each in self.comm.exchange(tuple(message), gives_up)]
-        if not messages or self.unfenced.overtakes([m.unfenced for m in messages], [m.position for m in messages]):
+        if not received:
+            return None
+        agreed = Round(received)
+        messages = agreed.messages
+        if self.unfenced.overtakes([m.unfenced for m in messages], [m.position for m in messages]):
             return None
 
-        requests = [Request(*message.request) for message in messages]
-        winner = first(requests)
-        unanimous = all(request == winner for request in requests)
-        self._replay.after_round(winner, unanimous, [Offer(*message.offer) for message in messages])
-        if winner.phase == Phase.MEET and not unanimous:
-            _require_rest_joined(requests, winner)
-        if winner.phase == Phase.MEET and not any(message.position for message in messages):
+        offers = [message.offer for message in messages]
+        if agreed.passed:
+            self._replay.after_round(agreed.passed, True, offers)
+        self._replay.after_round(agreed.winner, agreed.unanimous, offers)
+        self.alike, self.failure = agreed.alike, None
+        if self._postponed is not None and self._postponed.wait in (agreed.passed, agreed.winner):
+            (_, then), self._postponed = self._postponed, None
+            then()
+        agreed.require_no_failure()
+        agreed.require_one_meeting()
+        if agreed.winner.phase == Phase.MEET and not any(message.position for message in messages):
             self.last_meeting = next(_meetings)
-        notes = [message.note if request == winner else None for message, request in zip(messages, requests)]
-        return _Outcome(winner, notes)
+        return agreed
 
+    def _goes_ahead(self, mine: Request) -> bool:
+        after_forward = self._postponed is not None
+        if self.failure or (self._postponed is not None and self._postponed.wait.phase != Phase.FORWARD_END):
+            return False
+        if not self._replay.may_go_ahead(mine, after_forward):
+            return False
+        self.comm.go_ahead()
+        self._postponed = None
+        self._replay.begin_expected(mine, self.find)
+        return True
 
-def _require_rest_joined(requests: list[Request], meeting: Request) -> None:
-    is_joinable = bool(meeting.order)
-    if not (is_joinable and all(request == meeting or request.phase == Phase.JOIN for request in requests)):
-        raise ZeroError(
-            f"The ranks are at different points of the program: {describe([r.method for r in requests])}. "
-            "Every rank must make these calls, equally often and in the same order."
+    def _message(self, mine: Request, note: Any, position: Position | None, summary: Summary | None) -> Message:
+        return Message(
+            postponed=self._postponed and self._postponed.wait,
+            request=mine,
+            offer=self._replay.offer(mine),
+            note=note,
+            summary=summary and summary(),
+            position=position,
+            unfenced=self.unfenced.mine.copy(),
+            failure=self.failure,
         )
 
 

@@ -78,13 +78,21 @@ class Fence:
         self._waited_in_forward = False
 
     def before_collective(self, group: dist.ProcessGroup, name: str, blocking: bool) -> None:
-        if os.getpid() != self._process or not torch_distributed.group_includes(group, self._comm.groups.ranks):
+        if os.getpid() != self._process:
             return
         coordinator = self._coordinator
+        is_of_all = name not in torch_distributed.POINT_TO_POINT and torch_distributed.group_includes(
+            group, self._comm.groups.ranks
+        )
+        waits = is_of_all and self._waits(blocking)
+        if threading.get_ident() == coordinator.turn.training_thread or torch_autograd.in_backward():
+            coordinator.before_foreign_call(will_meet=waits)
+        if not is_of_all:
+            return
         key = zlib.crc32(group.group_name.encode())
         position = (key, self._launched[key] + 1)
         have_shards = None
-        if self._waits(blocking):
+        if waits:
             have_shards = coordinator.meet_before_collective(name, position, self._has_shards())
         self._launched[key] += 1  # This comes only now, since the wait may raise on this rank alone.
         if have_shards is None:

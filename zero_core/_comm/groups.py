@@ -40,13 +40,16 @@ class PrivateGroups:
         """False after `destroy_process_group()`."""
         return self.parent is None or torch_distributed.group_exists(self.parent)
 
-    def get(self, purpose: str) -> dist.ProcessGroup:
-        """The group for "messages", or for tensors on a device type such as "cuda"."""
+    def require_alive(self) -> None:
         if not self.exist():
             raise ZeroError(
                 "This needs the other ranks' shards, but the process group has been destroyed. Do it before "
                 "destroy_process_group(), or call engine.detach() before that."
             )
+
+    def get(self, purpose: str) -> dist.ProcessGroup:
+        """The group for "messages", or for tensors on a device type such as "cuda"."""
+        self.require_alive()
         if purpose not in self._groups:
             self._groups[purpose] = dist.new_group(self.ranks) if self.simulated else self._make(purpose)
         return self._groups[purpose]

@@ -1,54 +1,116 @@
-"""Small Python objects, sent from every rank to every other over gloo."""
+"""Small Python objects, sent from every rank to every other over gloo.
+
+They spread by *dissemination*. In hop k a rank sends all that it knows to the rank 2^k ahead of it, and so after
+log2(N) hops every rank knows everything. Equal messages travel once, with a bit for each rank that sent them. The usual
+exchange, in which all say the same, therefore takes N log N small messages over all ranks.
+"""
 
 import pickle
-from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._base import torch_distributed
 
-_FRAME = 512  # bytes a rank in the first attempt of an exchange
-_HEADER = 8  # bytes that give a message's length
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # seconds between two looks at whether to give up
+_FRAME = 1024  # bytes; what does not fit follows in a second message
+_HEADER = 8  # bytes that give the length
+_FRAME_TAG, _REST_TAG = 0, 1
 
 
-class Exchange:
-    """Starts sending when it is made. Short messages take one hop. If any is long, all go again in a second."""
+class _Known(NamedTuple):
+    senders: dict[bytes, int]  # by pickled message, a bit for each rank that sent it
+    went_ahead: bool = False
+    error: str | None = None  # of a rank that has lost a peer, so that those who do not talk to that one raise too
 
-    def __init__(self, group: Any, message: Any) -> None:
-        self._backend, self._world = torch_distributed.cpu_backend(group), group.size()
-        body = pickle.dumps(message)
-        self._body = len(body).to_bytes(_HEADER) + body
-        self._send(_FRAME)
 
-    def _send(self, size: int) -> None:
-        """By all-to-all, because gloo's all-gather goes round a ring."""
-        self._size, self._received = size, bytearray(size * self._world)
-        sent = bytearray(self._body[:size].ljust(size) * self._world)
-        buffers = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in (self._received, sent)]
-        self._work = self._backend.alltoall_base(*buffers, [], [])
+class _Receipt(NamedTuple):
+    source: int
+    frame: bytearray
+    work: Any
 
-    def finish(self, gives_up: Callable[[], bool] | None = None) -> list[Any] | None:
-        """Every rank's message, by rank. None if `gives_up` said so meanwhile; it can then be called again."""
-        while self._wait(gives_up):
-            received = memoryview(self._received)
-            frames = [received[start : start + self._size] for start in range(0, len(received), self._size)]
-            longest = _HEADER + max(int.from_bytes(frame[:_HEADER]) for frame in frames)
-            if longest <= self._size:
-                return [pickle.loads(frame[_HEADER:]) for frame in frames]
-            self._send(longest)
-        return None
 
-    def _wait(self, gives_up: Callable[[], bool] | None) -> bool:
-        pause = _FIRST_PAUSE
-        while gives_up is not None and not self._work.is_completed():
+class Messenger:
+    def __init__(self, group: Any) -> None:
+        self._backend, self._rank, self._world = torch_distributed.cpu_backend(group), group.rank(), group.size()
+        self._distances = [2**hop for hop in range((self._world - 1).bit_length())]
+        self._unread: list[_Receipt] = []
+        self._sending: list[Any] = []
+
+    def exchange(self, message: Any, timeout: timedelta) -> list[Any] | None:
+        """Every rank's message, by rank; equal ones are one object. None if some rank called `go_ahead` instead."""
+        self._finish_last(timeout)
+        known = _Known({pickle.dumps(message): 1 << self._rank})
+        for distance, receipt in zip(self._distances, self._expect_all()):
             try:
-                self._work.wait(timedelta(seconds=pause))
-            except RuntimeError:  # the pause is over; a real failure is raised again below
-                if gives_up():
-                    return False
-                pause = min(2 * pause, _LONGEST_PAUSE)
-        self._work.wait()
-        return True
+                self._send(distance, known)
+                known = _merged(known, self._read(receipt, timeout))
+            except RuntimeError as error:
+                known = known._replace(error=known.error or str(error))
+        if known.error is not None:
+            raise RuntimeError(known.error)
+        if known.went_ahead:  # That rank takes the rest of a long message only at its next exchange.
+            return None
+        self._finish_last(timeout)
+        return _by_rank(known.senders, self._world)
+
+    def go_ahead(self, timeout: timedelta) -> None:
+        """Takes part in an exchange without waiting. Nothing need be passed on, since this news overrides all other."""
+        self._finish_last(timeout)
+        self._unread = self._expect_all()
+        for distance in self._distances:
+            self._send(distance, _Known({}, went_ahead=True))
+
+    def _finish_last(self, timeout: timedelta) -> None:
+        while self._unread:
+            self._read(self._unread.pop(), timeout)
+        while self._sending:
+            self._sending.pop().wait(timeout)
+
+    def _expect_all(self) -> list[_Receipt]:
+        """Gloo sends only once the receiver has asked, so asking for all hops at once saves a trip in each."""
+        receipts = []
+        for distance in self._distances:
+            source, frame = (self._rank - distance) % self._world, bytearray(_FRAME)
+            receipts.append(_Receipt(source, frame, self._backend.recv(_tensors(frame), source, _FRAME_TAG)))
+        return receipts
+
+    def _send(self, distance: int, known: _Known) -> None:
+        target, body = (self._rank + distance) % self._world, pickle.dumps(tuple(known))
+        data = bytearray(len(body).to_bytes(_HEADER) + body)
+        self._sending.append(self._backend.send(_tensors(data[:_FRAME].ljust(_FRAME)), target, _FRAME_TAG))
+        if len(data) > _FRAME:
+            self._sending.append(self._backend.send(_tensors(data[_FRAME:]), target, _REST_TAG))
+
+    def _read(self, receipt: _Receipt, timeout: timedelta) -> _Known:
+        source, data, work = receipt
+        work.wait(timeout)
+        if (missing := _HEADER + int.from_bytes(data[:_HEADER]) - _FRAME) > 0:
+            rest = bytearray(missing)
+            self._backend.recv(_tensors(rest), source, _REST_TAG).wait(timeout)
+            data = data + rest
+        return _Known(*pickle.loads(data[_HEADER:]))
+
+
+def _tensors(data: bytearray) -> list[torch.Tensor]:
+    return [torch.frombuffer(data, dtype=torch.uint8)]
+
+
+def _merged(mine: _Known, theirs: _Known) -> _Known:
+    senders = mine.senders | {body: ranks | mine.senders.get(body, 0) for body, ranks in theirs.senders.items()}
+    return _Known(senders, mine.went_ahead or theirs.went_ahead, mine.error or theirs.error)
+
+
+def _by_rank(senders: dict[bytes, int], world: int) -> list[Any]:
+    if len(senders) == 1:
+        return [pickle.loads(body) for body in senders] * world
+    messages: list[Any] = [None] * world
+    for body, ranks in senders.items():
+        message = pickle.loads(body)
+        for rank in set_bits(ranks):
+            messages[rank] = message
+    return messages
+
+
+def set_bits(mask: int) -> list[int]:
+    return [index for index, digit in enumerate(reversed(f"{mask:b}")) if digit == "1"]

@@ -4,6 +4,11 @@ A *run* is the gathers and reductions between two other requests, such as those 
 nobody wanted them. So once a run has come twice in the same order, the ranks *replay* it without asking each other. A
 rank that needs something else in the middle finishes the replay first, because its peers may have launched those
 collectives already. What no rank wanted is dropped from the plan afterwards.
+
+A replay begins with a round in which all ranks ask for its first request. But all know which run came next the last
+time that they were at this point. A rank that wants just that one *goes ahead*: it says so, and does not wait for the
+answers. Any rank that wanted something else must then follow the whole run first. That is wasteful, so after it has
+happened, nobody goes ahead for a while.
 """
 
 from collections import deque
@@ -13,7 +18,8 @@ from typing import Any, NamedTuple
 
 from .requests import Phase, Request
 
-_REPLAYABLE = (Phase.FORWARD, Phase.BACKWARD)
+REPLAYABLE = (Phase.FORWARD, Phase.BACKWARD)
+_CAUTION = 64  # runs that begin with a round, after one that would have been wrong to go ahead with
 
 Step = tuple[Request, Any]  # with its target, which is held so that it lives until it has been replayed
 
@@ -23,6 +29,17 @@ class Offer(NamedTuple):
 
     length: int  # of the plan that it would replay if its own request started a run
     unwanted: int  # a bit for each request of the current run that it only carried out for the others
+    disturbed: bool  # whether the ranks had better not go ahead
+
+
+class _Point(NamedTuple):
+    """Of the request before a run. The order tells one optimizer's step from another's."""
+
+    phase: int
+    order: int
+
+
+_FORWARD_END = _Point(Phase.FORWARD_END, 0)
 
 
 class _Plan(NamedTuple):
@@ -44,12 +61,23 @@ class Replay:
     def __init__(self, find: Callable[[int], Any]) -> None:
         self._find = find
         self._plans: dict[tuple, _Plan] = {}  # by the phase before a run, and the run's first request
+        self._next: dict[_Point, Request] = {}  # the first request of the run that last came after that point
         self._run: _Run | None = None
-        self._last_phase = int(Phase.MEET)
+        self._point = _Point(Phase.MEET, 0)
         self._offered: list[Step] = []
+        self._caution = 0
+        self.disturbed = False  # on this rank, since the last round
+        # After ranks have gone ahead, one that is behind may be waiting with a request, until a round gets this far.
+        self.unasked_until: Phase | None = None
 
     def forget(self) -> None:
         self._plans.clear()
+        self._next.clear()
+        self._caution = 0
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._run is not None and bool(self._run.ahead)
 
     def next_step(self, mine: Request) -> Step | None:
         """What to carry out without a round, while a replay is under way."""
@@ -62,23 +90,28 @@ class Replay:
         run.done.append(step[0])
         return step
 
+    # With a round
+
     def offer(self, mine: Request) -> Offer:
         if self._run is not None:
-            return Offer(0, self._run.unwanted)
-        plan = self._plans.get((self._last_phase, mine))
-        steps = [(request, self._find(request.target)) for request in plan.requests] if plan and plan.came_twice else []
-        self._offered = steps if all(target is not None for _, target in steps) else []
-        return Offer(len(self._offered), 0)
+            return Offer(0, self._run.unwanted, self.disturbed)
+        self._offered = self._steps((self._point.phase, mine))
+        return Offer(len(self._offered), 0, self.disturbed)
 
     def after_round(self, winner: Request, unanimous: bool, offers: list[Offer]) -> None:
-        offered, self._offered = self._offered, []
-        if winner.phase not in _REPLAYABLE:
+        offered, self._offered, self.disturbed = self._offered, [], False
+        if any(offer.disturbed for offer in offers):
+            self._caution = _CAUTION
+        if self.unasked_until is not None and winner.phase >= self.unasked_until:
+            self.unasked_until = None
+        if winner.phase not in REPLAYABLE:
             self._close_run(offers)
-            self._last_phase = winner.phase
+            self._point = _Point(winner.phase, winner.order)
         elif self._run is not None:
             self._run.done.append(winner)
         elif unanimous:
-            self._run = _Run((self._last_phase, winner), [winner])
+            self._run = _Run((self._point.phase, winner), [winner])
+            self._next[self._point] = winner
             if all(offer.length == len(offered) for offer in offers):
                 self._run.ahead.extend(offered[1:])
 
@@ -92,3 +125,46 @@ class Replay:
         wanted = [request for index, request in enumerate(run.done) if not unwanted_by_all >> index & 1]
         earlier = self._plans.get(run.key)
         self._plans[run.key] = _Plan(wanted, came_twice=earlier is not None and earlier.requests == wanted)
+        self._caution = max(self._caution - 1, 0)
+
+    def _steps(self, key: tuple) -> list[Step]:
+        """Empty unless this rank could replay that plan."""
+        plan = self._plans.get(key)
+        steps = [(request, self._find(request.target)) for request in plan.requests] if plan and plan.came_twice else []
+        return steps if all(target is not None for _, target in steps) else []
+
+    # Without one
+
+    def _expected(self) -> tuple:
+        """The key of the run that comes next as a rule. While a run is open, that is a forward, and has just ended."""
+        point = self._point if self._run is None else _FORWARD_END
+        return point.phase, self._next.get(point)
+
+    def expects_backward(self) -> bool:
+        """Whether a forward has just gone by its plan, and a backward is likely to go ahead after it."""
+        run, (_, first) = self._run, self._expected()
+        if self._caution or self.disturbed or run is None or first is None or first.phase != Phase.BACKWARD:
+            return False
+        plan = self._plans.get(run.key)
+        return (
+            run.done[0].phase == Phase.FORWARD and not run.unwanted and plan is not None and run.done == plan.requests
+        )
+
+    def may_go_ahead(self, mine: Request, after_forward: bool) -> bool:
+        """`after_forward` says that this rank has postponed its wait at the end of forward."""
+        key = self._expected()
+        if key[1] != mine or self._caution or self.disturbed:
+            return False
+        if not (self.expects_backward() if after_forward else self._run is None):
+            return False
+        # No rank is asked whether it still has the targets. It has, if they all belong to the model that this one uses.
+        models = {target.steady_model for _, target in self._steps(key)}
+        return len(models) == 1 and None not in models
+
+    def begin_expected(self, mine: Request, find: Callable[[int], Any]) -> None:
+        """Some rank has gone ahead. This `find` raises if a target is gone."""
+        key = self._expected()
+        steps = deque((request, find(request.target)) for request in self._plans[key].requests)
+        self._run = _Run(key, [], steps)
+        self.unasked_until = Phase.FORWARD_END if steps[-1][0].phase == Phase.FORWARD else Phase.MICRO_END
+        self.disturbed |= mine != key[1]

@@ -3,12 +3,15 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
 
 from .._base import torch_autograd
 from .._base.errors import ZeroError
 
 _PATIENCE = 60.0  # seconds
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # seconds between two looks at whether to give up
 
 
 class Turn:
@@ -56,6 +59,33 @@ class Turn:
                     "parts one after another, or use stage 2."
                 )
             entries = self._entries
+
+
+class Errand:
+    """A call on a thread of its own. An executor's thread would keep the process from ending while the call blocks."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._future: Future = Future()
+        self.result = self._future.result
+        self._thread = threading.Thread(target=self._run, args=(call,), name="plain-zero messages", daemon=True)
+        self._thread.start()
+
+    def _run(self, call: Callable[[], Any]) -> None:
+        try:
+            self._future.set_result(call())
+        except Exception as error:
+            self._future.set_exception(error)
+
+    def wait(self, gives_up: Callable[[], bool] | None) -> bool:
+        """False if `gives_up`, which is asked now and then, says so before the call has ended."""
+        pause = _FIRST_PAUSE
+        while True:
+            self._thread.join(pause)
+            if self._future.done():
+                return True
+            if gives_up is not None and gives_up():
+                return False
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 def refuse_fork(process: int) -> None:

@@ -1,4 +1,4 @@
-"""Tells when the outermost backward has ended."""
+"""Tells when a backward first reaches us, and when the outermost one has ended."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,8 @@ from .._base import torch_autograd
 class BackwardEnd:
     """Past 60 levels of reentrant backwards torch reports an end too early, so `on_end` must be safe to repeat."""
 
-    def __init__(self, on_end: Callable[[], None]) -> None:
+    def __init__(self, on_begin: Callable[[], None], on_end: Callable[[], None]) -> None:
+        self._on_begin = on_begin
         self._on_end = on_end
         self._expected: set[int] = set()  # the ids of the backwards that will report their end
 
@@ -19,6 +20,7 @@ class BackwardEnd:
         if backward not in self._expected and backward != -1:
             self._expected.add(backward)
             torch_autograd.at_end_of_backward(self._ended)
+            self._on_begin()
 
     def reset(self) -> None:
         """A backward that raised never reports its end."""

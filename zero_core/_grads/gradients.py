@@ -16,6 +16,7 @@ from torch import Tensor
 from .._base.modes import internal
 from .._base.torch_tensors import grad_of
 from .._comm.coordinator import Coordinator
+from .._comm.messages import set_bits
 from .._comm.requests import Phase
 from .._params.model_params import ModelParams
 from .._params.param import PARAMS, ZeroParam
@@ -50,8 +51,8 @@ class Gradients:
         self._registry = registry
         self._gathered = gathered
         self._spares = SpareGrads(registry, self)
-        self.backward_end = BackwardEnd(self._at_end_of_backward)
-        self.reducer = GradReducer(coordinator.comm, self._spares, offloads)
+        self.backward_end = BackwardEnd(self._apply_postponed, self._at_end_of_backward)
+        self.reducer = GradReducer(coordinator, self._spares, offloads)
         self.accumulator = GradAccumulator(self.reducer, self._spares, self.backward_end.expect)
         self.grad_norms = GradNorms(coordinator, registry)
         self.overflows = OverflowLog(coordinator.comm.rank)
@@ -62,6 +63,15 @@ class Gradients:
 
     def settle(self, models: Iterable[ModelParams] = (), refresh: bool = True) -> None:
         """Completes the gradients before they are used, with any that the program has assigned in `models`."""
+        self._apply_postponed()
+        self.settle_for_meeting(models, refresh)
+
+    def _apply_postponed(self) -> None:
+        if self.grad_norms.postponed and not self._finishing:
+            self._coordinator.catch_up()
+
+    def settle_for_meeting(self, models: Iterable[ModelParams] = (), refresh: bool = True) -> None:
+        """Like `settle`, but it leaves a clip's factor to the round that comes next."""
         if self._finishing:
             return
         with internal():
@@ -92,9 +102,9 @@ class Gradients:
                 self.reducer.flush()
                 is_steps_last = everything or any(not model.no_sync for model in models)
                 if is_steps_last:
-                    self._coordinator.request(Phase.BACKWARD_END, self.publish)
+                    self._coordinator.request(Phase.BACKWARD_END, self.publish, summary=self._report)
                 elif models or not self._gathered.in_forward:
-                    self._coordinator.request(Phase.MICRO_END, self.publish)
+                    self._coordinator.request(Phase.MICRO_END, self.publish, summary=self._report)
         finally:
             self._finishing = False
 
@@ -110,22 +120,30 @@ class Gradients:
                 if is_plain and not zparam.no_longer_fits():
                     self.accumulator.claim(zparam)
 
+    def _arrived(self) -> dict[int, GradShard]:
+        return {zparam.id: shard for zparam, shard in self.accumulator.arrived.items() if live_shard(zparam) is shard}
+
+    def _report(self) -> tuple[int, bool]:
+        """A bit for each parameter that this rank has had a gradient for, and whether it holds any back."""
+        return sum([1 << key for key in self._arrived()]), bool(self.accumulator.held)
+
     def publish(self) -> None:
         """A request. Waits for all reductions. A parameter then has a `.grad` on every rank or on none."""
-        accumulator = self.accumulator
+        accumulator, coordinator = self.accumulator, self._coordinator
         self.reducer.drain()
-        shards = {zparam.id: shard for zparam, shard in accumulator.arrived.items() if live_shard(zparam) is shard}
+        shards = self._arrived()
         had_none = not shards
-        accumulator.arrived = {}
         mine = sum([1 << key for key in shards])
-        reports = self._coordinator.comm.exchange((mine, bool(accumulator.held)))
+        accumulator.arrived = {}
+        report = (mine, bool(accumulator.held))
+        reports = [report] if coordinator.alike else coordinator.comm.exchange(report)
         self._some_rank_holds = any(holds for _, holds in reports)
         self.grad_norms.ranks_are_level()
 
         only_others = 0
         for theirs, _ in reports:
             only_others |= theirs & ~mine
-        for key in _set_bits(only_others):
+        for key in set_bits(only_others):
             zparam = self._coordinator.find(key)
             if had_none and zparam.param.grad is None:
                 self.grad_norms.gradients_appeared += 1
@@ -169,13 +187,12 @@ class Gradients:
         return measured
 
     def scale(self, shards: list[GradShard], factor: Tensor) -> None:
-        self.before_edit(shards)
-        self.grad_norms.scale(shards, factor)
+        self.settle_for_meeting()
+        if self._finishing or self._coordinator.comm.world == 1:
+            self.grad_norms.scale(shards, factor)
+        else:
+            self.grad_norms.scale_after_wait(shards, factor)
 
     def after_unscale(self, shard: GradShard, finite: bool, found_inf: Tensor, inv_scale: Tensor) -> None:
         if zparam := PARAMS.get(shard.param_id):
             self.overflows.note(zparam, finite, found_inf, inv_scale)
-
-
-def _set_bits(mask: int) -> list[int]:
-    return [index for index, digit in enumerate(reversed(f"{mask:b}")) if digit == "1"]

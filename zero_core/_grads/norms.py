@@ -4,6 +4,7 @@ Programs go over the gradients one by one. Such a *sweep* must first wait for ra
 but only once: it is over when it comes to a gradient for the second time, or when all ranks have met.
 """
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -20,7 +21,7 @@ from .._params.model_params import ModelParams
 from .._params.param import PARAMS, ZeroParam
 from .dot_grad import live_shard
 from .local_shard import Edit, GradShard, Norm
-from .registry import ShardRegistry
+from .registry import ShardRegistry, history_digest
 
 _FACTORS = 8  # The last few are enough to tell that ranks clip differently.
 _ENDLESS = 100  # skipped steps in a row; by then a scale that halves each time has tried all that fp16 can hold
@@ -56,6 +57,7 @@ class GradNorms:
         # norm then leaves those out, and so its factor is wrong.
         self.gradients_appeared = 0
         self.norm_is_short = False
+        self.postponed: list[tuple[list[GradShard], Tensor]] = []  # shards and their factor, until the next round
         self.gpu_factors: deque[Tensor] = deque(maxlen=_FACTORS)  # that have scaled gradients since the last step
 
     def ranks_are_level(self) -> None:
@@ -65,11 +67,41 @@ class GradNorms:
         self.norm_is_short = False
 
     def agreed_shards(self, zparams: list[ZeroParam]) -> list[GradShard | None]:
-        """Each parameter's gradient, known to be the same one on every rank. All ranks call it."""
+        """Each parameter's gradient, known to be the same one on every rank.
+
+        All ranks call it, straight after a round to which they may have brought their `summary`.
+        """
         self.ranks_are_level()
         shards = [live_shard(zparam) for zparam in zparams]
-        self._registry.require_one_history(shards, lambda index: f"the gradient of {zparams[index].name}")
+        if not self._coordinator.alike:
+            self._registry.require_one_history(shards, lambda index: f"the gradient of {zparams[index].name}")
         return shards
+
+    def summary(self, zparams: list[ZeroParam]) -> tuple:
+        """The same on ranks whose gradients have one history, and still will once the postponed factors are in."""
+        postponed = [(hash(tuple([shard.key for shard in shards])), _signature(f)) for shards, f in self.postponed]
+        return history_digest([live_shard(zparam) for zparam in zparams]), self.norm_is_short, *postponed
+
+    def scale_after_wait(self, shards: list[GradShard], factor: Tensor) -> None:
+        """Like any edit, it waits for ranks that still read the gradients: in the step's round, if that comes next."""
+        if self.postponed and self.edit_sweep.starts_with(shards):
+            self._coordinator.catch_up()
+        if self.postponed:
+            self.postponed.append((shards, factor.clone()))
+        elif self.edit_sweep.starts_with(shards):
+            self._coordinator.catch_up()
+            self.edit_sweep.end()
+            self.postponed.append((shards, factor.clone()))
+            self._coordinator.postpone(Phase.EDIT_GRAD, "editing a gradient", self._scale_postponed)
+        else:
+            self.scale(shards, factor)
+        self.edit_sweep.visit(shards)
+
+    def _scale_postponed(self) -> None:
+        postponed, self.postponed = self.postponed, []
+        for shards, factor in postponed:
+            self.scale(shards, factor)
+            self.edit_sweep.visit(shards)
 
     def wait_before_edit(self, shards: list[GradShard]) -> None:
         if self.edit_sweep.starts_with(shards):
@@ -87,14 +119,14 @@ class GradNorms:
             zparam = PARAMS.get(missing[0].param_id)
             if zparam is None or live_shard(zparam) is not missing[0]:
                 return False
-            self._coordinator.request(Phase.NORM, self._measure, zparam.model.id, order)
+            summary = functools.partial(self.summary, _trainable(zparam.model))
+            self._coordinator.request(Phase.NORM, self._measure, zparam.model.id, order, summary=summary)
         self._norm_sweep.visit(shards)
         return True
 
     def _measure(self, model_id: int, order: float) -> None:
         """A request."""
-        model = self._coordinator.find(model_id)
-        shards = self.agreed_shards([zparam for zparam in model.zparams if zparam.trainable])
+        shards = self.agreed_shards(_trainable(self._coordinator.find(model_id)))
         self.measure(_unmeasured(filter(None, shards), order), order)
 
     def measure(self, shards: Sequence[GradShard], order: float) -> Tensor | None:
@@ -117,7 +149,7 @@ class GradNorms:
             return
         factor = factor.clone()
         edit: Edit = ("mul_", (factor,), {})
-        signature = f"scale {factor.item()}" if factor.is_cpu else "scale"
+        signature = _signature(factor)
         if not factor.is_cpu:  # To read it now would stall the GPU, so the step's audit compares it later.
             self.gpu_factors.append(factor)
         is_fp64 = factor.dtype == torch.float64
@@ -133,6 +165,14 @@ class GradNorms:
                 new = factor.to(shard.device, torch.float32)
                 products[key] = (new if shard.factor is None else shard.factor * new, shard.factor)
             shard.factor = products[key][0]
+
+
+def _signature(factor: Tensor) -> str:
+    return f"scale {factor.item()}" if factor.is_cpu else "scale"
+
+
+def _trainable(model: ModelParams) -> list[ZeroParam]:
+    return [zparam for zparam in model.zparams if zparam.trainable]
 
 
 def _unmeasured(shards: Iterable[GradShard], order: float) -> list[GradShard]:

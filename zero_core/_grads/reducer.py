@@ -7,6 +7,9 @@
 A bucket is launched when all that it expects has come, when too many bytes wait, or at the end of backward. What comes
 later is one more contribution, so a wrong expectation costs only time.
 
+In a steady step, ranks may begin their reductions before a slower one has even zeroed its gradients. That rank sends
+zeros, and keeps its parts of the means aside until it has caught up.
+
 An adapter may give gradients a *factor*, such as the inverse of a loss scale. It is applied after the reduction and in
 fp32, since in 16 bits the product might vanish.
 """
@@ -22,7 +25,8 @@ from torch import Tensor
 
 from .._base import torch_tensors
 from .._base.modes import internal
-from .._comm.communicator import Communicator, Pending
+from .._comm.communicator import Pending
+from .._comm.coordinator import Coordinator
 from .._params.bucket import Bucket
 from .._params.param import ZeroParam
 from .._storage.streams import ComputeStream, PerDevice
@@ -48,19 +52,23 @@ class Staging:
 class _InFlight(NamedTuple):
     pending: Pending
     bucket: Bucket
-    shards: list[GradShard]
+    shards: list[GradShard]  # empty while it is kept aside
     first_dtype: torch.dtype  # in which the first gradient after zeroing is kept
     factor: float
 
 
 class GradReducer:
-    def __init__(self, comm: Communicator, spares: SpareGrads, offloads: Mapping[torch.device, GradOffload]) -> None:
-        self._comm = comm
+    def __init__(
+        self, coordinator: Coordinator, spares: SpareGrads, offloads: Mapping[torch.device, GradOffload]
+    ) -> None:
+        self._coordinator = coordinator
+        self._comm = coordinator.comm
         self._spares = spares
         self._offloads = offloads
         self.staged: dict[Bucket, Staging] = {}
         self.serial = 0  # counts what all ranks have done to the gradients together
         self._in_flight: deque[_InFlight] = deque()
+        self._kept_aside: list[_InFlight] = []
         self._streams = PerDevice(ComputeStream)  # All work on one backward's gradients runs on one stream.
 
     def on_stream(self, device: torch.device) -> AbstractContextManager:
@@ -124,22 +132,47 @@ class GradReducer:
         model, dtype = bucket.members[0].model, _travel_dtype(bucket, in_sum_dtype)
         with self.on_stream(bucket.kind.device):
             self._make_room(model.bucket_bytes)
-            staging, staged = self.staged.get(bucket), {}
-            # What has another factor waits for this rank's own request. So does a sum, which is never rounded.
-            if staging is not None and staging.factor == factor and (in_sum_dtype or not staging.in_sum_dtype):
-                staged = self.staged.pop(bucket).unreduced
-            self.serial += 1
-            shards, wholes = [], []
-            for zparam in bucket.members:
-                shard = live_shard(zparam) or self._spares[zparam].shard
-                shard.reduced(self.serial)
-                staged_for, whole = staged.pop(zparam, (None, None))
-                shards.append(shard)
-                wholes.append(whole if staged_for is shard else None)  # Otherwise it has been zeroed since.
+            shards: list[GradShard] = []
+            wholes: list[Tensor | None] = []
+            if not self._coordinator.is_behind:
+                self._take_in_kept_aside()
+                shards = self._shards_to_reduce(bucket)
+                wholes = self._take_staged(bucket, shards, in_sum_dtype, factor)
             flat = bucket.layout.join(wholes, dtype, bucket.kind.device)
             pending = self._comm.reduce_scatter(flat, in_its_dtype=model.config.reduce_dtype is not None)
-            first_dtype = torch.promote_types(dtype, bucket.kind.dtype)
-            self._in_flight.append(_InFlight(pending, bucket, shards, first_dtype, factor))
+            reduction = _InFlight(pending, bucket, shards, torch.promote_types(dtype, bucket.kind.dtype), factor)
+            self._in_flight.append(reduction)
+            if not shards:
+                self._kept_aside.append(reduction)
+
+    def _shards_to_reduce(self, bucket: Bucket[ZeroParam]) -> list[GradShard]:
+        self.serial += 1
+        shards = [live_shard(zparam) or self._spares[zparam].shard for zparam in bucket.members]
+        for shard in shards:
+            shard.reduced(self.serial)
+        return shards
+
+    def _take_staged(
+        self, bucket: Bucket[ZeroParam], shards: list[GradShard], in_sum_dtype: bool, factor: float
+    ) -> list[Tensor | None]:
+        staging = self.staged.get(bucket)
+        # What has another factor waits for this rank's own request. So does a sum, which is never rounded.
+        if staging is None or staging.factor != factor or (staging.in_sum_dtype and not in_sum_dtype):
+            return []
+        staged = self.staged.pop(bucket).unreduced
+        wholes = []
+        for zparam, shard in zip(bucket.members, shards):
+            staged_for, whole = staged.pop(zparam, (None, None))
+            wholes.append(whole if staged_for is shard else None)  # Otherwise it has been zeroed since.
+        return wholes
+
+    def _take_in_kept_aside(self) -> None:
+        kept_aside, self._kept_aside = self._kept_aside, []
+        for reduction in kept_aside:
+            reduction.shards.extend(self._shards_to_reduce(reduction.bucket))
+            if not any(reduction is flying for flying in self._in_flight):
+                with self.on_stream(reduction.bucket.kind.device):
+                    self._collect(reduction)
 
     def _make_room(self, bucket_bytes: float) -> None:
         """Beside the next reduction, one more of the usual size may be in flight."""
@@ -152,6 +185,8 @@ class GradReducer:
     def _collect(self, reduction: _InFlight) -> None:
         pending, bucket, shards, first_dtype, factor = reduction
         mean = pending.wait()
+        if not shards:
+            return
         # A first gradient keeps its factor beside it, as it does that of a clip, and the update applies both.
         noted = None if factor == 1 else torch.full((), factor, dtype=torch.float32, device=mean.device)
         if bucket.kind.offloaded:
@@ -173,6 +208,7 @@ class GradReducer:
 
     def drain(self) -> None:
         """Finishes every reduction that is in flight. All ranks call it."""
+        self._take_in_kept_aside()
         while self._in_flight:
             with self.on_stream(self._in_flight[0].bucket.kind.device):
                 self._collect(self._in_flight.popleft())

@@ -91,8 +91,7 @@ class ShardRegistry:
         """Raises unless the ranks' shards are parts of the same tensors. All ranks call it."""
         if self._comm.world == 1:
             return
-        stamps = tuple([shard.stamp() if shard else () for shard in shards])
-        if len(set(self._comm.exchange(hash(stamps)))) == 1:
+        if len(set(self._comm.exchange(history_digest(shards)))) == 1:
             return
         # A rank that skipped backward had no gradients to clip. It catches up on what the others did to them.
         reports = self._comm.exchange([shard and _history_of(shard) for shard in shards])
@@ -110,6 +109,10 @@ class ShardRegistry:
                     getattr(torch.ops.aten, op)(shard.values(), *args, **kwargs)
                 shard.edits = tuple(edits)
                 shard.norm = None
+
+
+def history_digest(shards: Sequence[LocalShard | None]) -> int:
+    return hash(tuple([shard.stamp() if shard else () for shard in shards]))
 
 
 def _history_of(shard: LocalShard) -> _History:

@@ -115,7 +115,7 @@ class Services:
         audit = Audit(comm)
         agreement = StepAgreement(state, models, coordinator, self.gradients, self.unshard, audit)
         fused = FusedAdam(state, self.offloading.updates)
-        stepper = Stepper(state, agreement, fused, audit, comm, self.offloading.drop_prefetched)
+        stepper = Stepper(state, agreement, fused, audit, coordinator, self.offloading.drop_prefetched)
         converted = ShardedOptimizer(state, stepper, models, coordinator, self.gradients)
         self._optimizers.add(converted)
         return converted

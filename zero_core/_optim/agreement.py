@@ -1,5 +1,6 @@
 """The first half of a step: the ranks meet, check that they are about to do the same, and list the work."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class _Note(NamedTuple):
 class Agreed(NamedTuple):
     work: Work
     assignments: Assignments
+    is_routine: bool  # The ranks' summaries were alike, so none holds stage-3 weights, and the audit has passed.
 
 
 class StepAgreement:
@@ -82,7 +84,16 @@ class StepAgreement:
                 [bucket.id for bucket in {zparam.home for zparam in trainable} if bucket.writes.diverged],
             )
         label = f"step() of {type(self._state.optimizer).__name__} #{self._state.id}"
-        return self._coordinator.meet(label, tuple(note), joinable)
+        summary = None if note.diverged else functools.partial(self._summary, trainable)
+        return self._coordinator.meet(label, tuple(note), joinable, summary)
+
+    def _summary(self, zparams: list[ZeroParam]) -> tuple | None:
+        """All that the ranks would compare in the rest of a routine step."""
+        if self._unshard.holds_weights or ParamState.ASSIGNED in [zparam.state for zparam in zparams]:
+            return None
+        updated = [z for z in zparams if self._state.sharding is Sharding.REPLICATED or live_shard(z)]
+        buckets = list(dict.fromkeys([zparam.home for zparam in updated]))
+        return self._gradients.grad_norms.summary(zparams), self._audit.preview(buckets)
 
     def agree(self, members: Members, received: list[Any]) -> Agreed:
         """All ranks call it with the notes. A rank that has run out of data has None there."""
@@ -90,7 +101,7 @@ class StepAgreement:
         self._require_same_step(notes)
         members = [(group, zparam) for group, zparam in members if zparam.trainable]
         zparams = [zparam for _, zparam in members]
-        grad_norms = self._gradients.grad_norms
+        grad_norms, is_routine = self._gradients.grad_norms, self._coordinator.alike
         with internal():
             grads = grad_norms.agreed_shards(zparams)
             if self._overflowed([grad for grad in grads if grad]):
@@ -104,9 +115,9 @@ class StepAgreement:
                     self._state.shard(zparam)
                     work.setdefault(zparam.home, []).append(Item(zparam, group, grad))
             if self._comm.world > 1:
-                self._audit.sample(list(work), list(grad_norms.gpu_factors))
+                self._audit.sample(list(work), list(grad_norms.gpu_factors), previewed=is_routine)
             grad_norms.gpu_factors.clear()
-        return Agreed(work, assignments)
+        return Agreed(work, assignments, is_routine)
 
     def _disk_refusal(self) -> str | None:
         disk.wait_for_all()

@@ -36,28 +36,21 @@ class Audit:
         self._named: set[str] = set()  # weights that a warning has been given for
         self._on_its_way: _Sample | None = None
 
-    def sample(self, buckets: list[Bucket], factors: list[Tensor]) -> None:
+    def preview(self, buckets: list[Bucket]) -> tuple:
+        """Before the ranks meet. If they all get the same from it, this step's `compare` would find nothing."""
+        is_due_now = _device_of(buckets).type == "cpu"
+        return _report(_sample(buckets, []) if is_due_now else None), _report(self._on_its_way)
+
+    def sample(self, buckets: list[Bucket], factors: list[Tensor], previewed: bool) -> None:
         """Before the update: of the resident weights in `buckets`, and the factors that gradients were scaled by."""
-        resident = [bucket for bucket in buckets if bucket.weights.resident]
-        resident = [bucket for bucket in resident if bucket.kind.device == resident[0].kind.device]
-        parts = [part for bucket in resident for part in bucket.layout.split_into_words(bucket.writes.own_weights)]
-        checksums = zero_kernels.checksums(parts) if parts else None
-        stacked = torch.stack([factor.to(factors[0].device, torch.float32) for factor in factors]) if factors else None
-        # The buckets decide when it is due, since they are the same on all ranks. A rank may have no factors.
-        devices = [bucket.kind.device for bucket in buckets if bucket.kind.device.type != "cpu"]
-        device = devices[0] if devices else torch.device("cpu")
-        copies = [None if t is None else t.to("cpu", non_blocking=t.device == device) for t in (checksums, stacked)]
-        names = [zparam.name for bucket in resident for zparam in bucket.members]
-        sample = _Sample(names, copies[0], copies[1], Event(device))
-        self._due, self._on_its_way = (sample, None) if device.type == "cpu" else (self._on_its_way, sample)
+        if _device_of(buckets).type == "cpu":
+            self._due, self._on_its_way = None if previewed else _sample(buckets, factors), None
+        else:
+            self._due, self._on_its_way = None if previewed else self._on_its_way, _sample(buckets, factors)
 
     def report(self) -> tuple[int, int, int]:
         """For `compare`, which takes those of all ranks."""
-        if self._due is None:
-            return 0, 0, 0
-        self._due.copied.synchronize()
-        checksums, factors = (_values(each) for each in (self._due.checksums, self._due.factors))
-        return zlib.crc32(repr(checksums).encode()), len(factors), zlib.crc32(repr(factors).encode())
+        return _report(self._due)
 
     def compare(self, reports: list[tuple[int, int, int]]) -> bool:
         """True if the weights differed."""
@@ -97,6 +90,31 @@ class Audit:
         shared = bucket.launch_gather(keep=False)
         weights = bucket.writes.own_weights.to(bucket.kind.device) if bucket.writes.diverged else shared
         return zero_kernels.checksums(bucket.layout.split_into_words(weights)).tolist()
+
+
+def _device_of(buckets: list[Bucket]) -> torch.device:
+    """The buckets decide when a sample is due, since they are the same on all ranks. A rank may have no factors."""
+    return next((bucket.kind.device for bucket in buckets if bucket.kind.device.type != "cpu"), torch.device("cpu"))
+
+
+def _sample(buckets: list[Bucket], factors: list[Tensor]) -> _Sample:
+    resident = [bucket for bucket in buckets if bucket.weights.resident]
+    resident = [bucket for bucket in resident if bucket.kind.device == resident[0].kind.device]
+    parts = [part for bucket in resident for part in bucket.layout.split_into_words(bucket.writes.own_weights)]
+    checksums = zero_kernels.checksums(parts) if parts else None
+    stacked = torch.stack([factor.to(factors[0].device, torch.float32) for factor in factors]) if factors else None
+    device = _device_of(buckets)
+    copies = [None if t is None else t.to("cpu", non_blocking=t.device == device) for t in (checksums, stacked)]
+    names = [zparam.name for bucket in resident for zparam in bucket.members]
+    return _Sample(names, copies[0], copies[1], Event(device))
+
+
+def _report(sample: _Sample | None) -> tuple[int, int, int]:
+    if sample is None:
+        return 0, 0, 0
+    sample.copied.synchronize()
+    checksums, factors = _values(sample.checksums), _values(sample.factors)
+    return zlib.crc32(repr(checksums).encode()), len(factors), zlib.crc32(repr(factors).encode())
 
 
 def _values(tensor: Any) -> list:

@@ -6,6 +6,7 @@ import torch
 
 from .._base.errors import DiskError, ZeroError
 from .._comm.communicator import Communicator, Pending
+from .._comm.coordinator import Coordinator
 from .._params.bucket import Bucket
 from .agreement import Agreed
 from .audit import Audit
@@ -17,18 +18,22 @@ def share_new_weights(
     agreed: Agreed,
     updates: Iterable[list[Bucket]],
     order: Order,
-    comm: Communicator,
+    coordinator: Coordinator,
     audit: Audit,
     failure: Exception | None = None,
+    is_safe: bool = False,
 ) -> Exception | None:
     """Gathers new weights wherever a rank holds old ones. Afterwards a rank alone may use those.
 
     `updates` yields buckets in `order` as their shards become current. If it raises, or there was a `failure` before,
     this rank still makes every collective that the others are making. Every rank then gets an error to raise.
+
+    An update that `is_safe` needs no new memory, and so is not worth a round that asks whether it failed. If it does
+    fail, the other ranks raise in their next round.
     """
-    work = agreed.work
+    work, comm = agreed.work, coordinator.comm
     failures = [failure] if failure else []
-    held = _held_by_any_rank([bucket for bucket in work if not bucket.weights.resident], comm)
+    held = set() if agreed.is_routine else _held_by_any_rank([b for b in work if not b.weights.resident], comm)
     gathers: list[Pending] = []
     for buckets in _despite_errors(updates, order, failures):
         if resident := [bucket.weights.gathered for bucket in buckets if bucket.weights.resident]:
@@ -38,7 +43,8 @@ def share_new_weights(
                 bucket.launch_gather(keep=bucket.weights.is_gathered)
 
     failure = failures[0] if failures else None
-    reports = comm.exchange((describe_failure(failure), audit.report()))
+    asks = not (is_safe and agreed.is_routine)
+    reports = comm.exchange((describe_failure(failure), audit.report())) if asks else []
     for gather in gathers:
         gather.wait()
     for bucket in work:
@@ -50,6 +56,11 @@ def share_new_weights(
     )
 
     advice = "The other shards may have been updated, so load a checkpoint before you go on."
+    if not asks:
+        if failure is not None:
+            coordinator.failure = f"step() failed on rank {comm.rank}. {advice} It raised {describe_failure(failure)}"
+            raise failure
+        return None
     if error := error_to_raise([text for text, _ in reports], failure, advice):
         if isinstance(error, DiskError):  # A save would put this over the checkpoint that is now needed.
             for bucket in work:

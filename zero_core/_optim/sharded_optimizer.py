@@ -198,7 +198,7 @@ class ShardedOptimizer:
         """Completes the gradients, waits for the other ranks, and returns what they all are to update."""
         other_methods.write_back()
         members = self._members()
-        self._gradients.settle(dict.fromkeys([*self.models, *(zparam.model for _, zparam in members)]))
+        self._gradients.settle_for_meeting(dict.fromkeys([*self.models, *(zparam.model for _, zparam in members)]))
         notes = self.stepper.agreement.meet(members, joinable=0 if self._calls_closure else self.id)
         return self._agree(members, notes)
 

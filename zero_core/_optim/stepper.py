@@ -6,6 +6,7 @@ or MasterParamSwap     or by the optimizer's own code
 share_new_weights      gather them
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from .._base.errors import DiskError
 from .._base.modes import internal, profiled
-from .._comm.communicator import Communicator
+from .._comm.coordinator import Coordinator
 from .._storage import device_memory, disk, machine
 from .agreement import Agreed, StepAgreement
 from .audit import Audit
@@ -31,14 +32,16 @@ class Stepper:
         agreement: StepAgreement,
         fused: FusedAdam,
         audit: Audit,
-        comm: Communicator,
+        coordinator: Coordinator,
         drop_prefetched: Callable[[], None],
     ) -> None:
         self._state = state
         self.agreement = agreement
         self.fused = fused
         self._audit = audit
-        self._comm = comm
+        self._coordinator = coordinator
+        self._comm = coordinator.comm
+        self._has_fused = False  # The first update compiles the kernels, which can fail.
         self._drop_prefetched = drop_prefetched
         self._swap: tuple[MasterParamSwap, Agreed] | None = None
 
@@ -68,8 +71,10 @@ class Stepper:
         work = agreed.work
         with internal():
             self._make_adam_state(agreed)
-            updates = self.fused.update(work)
-            self._raise_if(share_new_weights(agreed, updates, lambda: self.fused.order(work), self._comm, self._audit))
+            is_safe = self._has_fused and not any(bucket.kind.offloaded for bucket in work)
+            self._has_fused = True
+            updates, order = self.fused.update(work), functools.partial(self.fused.order, work)
+            self._raise_if(share_new_weights(agreed, updates, order, self._coordinator, self._audit, is_safe=is_safe))
 
     def _make_adam_state(self, agreed: Agreed) -> None:
         """This is when memory most often runs out. If it does on any rank, all raise, and nothing has changed."""
@@ -106,7 +111,7 @@ class Stepper:
         with internal():
             updates = swap.take_in(swap.end())
             self.agreement.hyperparameters.after_step()
-            self._raise_if(share_new_weights(agreed, updates, swap.order, self._comm, self._audit, failure))
+            self._raise_if(share_new_weights(agreed, updates, swap.order, self._coordinator, self._audit, failure))
 
     def cancel_swap(self) -> None:
         """Gives the parameters their own data back, without communication."""

@@ -110,6 +110,14 @@ class Bucket(Generic[M]):
     def nbytes(self) -> int:
         return self.layout.numel * self.kind.dtype.itemsize
 
+    @property
+    def steady_model(self) -> Any:
+        """Its model, if ranks may go ahead with it in a replay.
+
+        Not if it is offloaded: a rank that is behind would have to hold all its gradients on the device.
+        """
+        return None if self.kind.offloaded or self.kind.streamed else self.members[0].model
+
     def zeros_like_master(self, master: Tensor) -> Tensor:
         """For optimizer state."""
         if self.kind.offloaded:

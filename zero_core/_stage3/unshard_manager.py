@@ -65,6 +65,10 @@ class UnshardManager:
     def in_forward(self) -> bool:
         return bool(self._scopes)
 
+    @property
+    def holds_weights(self) -> bool:
+        return bool(self._gathered or self._aliased)
+
     # Scopes
 
     def enter(self, key: Any, units: Iterable[Unit], leave_fp32_released: bool = False) -> None:
@@ -87,7 +91,7 @@ class UnshardManager:
                         for zparam in bucket.members:
                             self._bind(unit, zparam)
 
-    def exit(self, key: Any, wait_at: Phase = Phase.FORWARD_END) -> None:
+    def exit(self, key: Any, is_forward: bool = True) -> None:
         """After the outermost scope it serves the ranks that are still in theirs."""
         with self._turn:
             if not any(scope.key is key for scope in self._scopes):  # An earlier hook has raised.
@@ -98,8 +102,12 @@ class UnshardManager:
                 scope = self._leave_scope(release=not recomputing)
             if not self._scopes and not recomputing:
                 self.release_all()
-                if sys.exception() is scope.error:
-                    self._coordinator.wait_at(wait_at, "the end of forward")
+                if sys.exception() is not scope.error:
+                    return
+                if is_forward:
+                    self._coordinator.end_forward(may_be_trained=torch.is_grad_enabled())
+                else:
+                    self._coordinator.wait_at(Phase.SCOPE_END, "the end of forward")
 
     def _leave_scope(self, release: bool) -> _Scope:
         """A unit that was recomputed is not released, because its backward comes next."""
@@ -141,7 +149,7 @@ class UnshardManager:
                 yield
             self.commit_writes()
         finally:
-            self.exit(key, Phase.SCOPE_END)
+            self.exit(key, is_forward=False)
 
     # For GatherOnAccess
 
@@ -244,7 +252,7 @@ class UnshardManager:
         with self._turn:
             self._prefetcher.end_pass()
             self._kept.clear()
-            if self._gathered or self._aliased:
+            if self.holds_weights:
                 with internal():
                     for unit in [unit for unit in self._gathered if not unit.pins]:
                         self._release(unit)
@@ -258,7 +266,7 @@ class UnshardManager:
         self.release_all()
 
     def commit_writes(self) -> None:
-        if self._gathered or self._aliased:
+        if self.holds_weights:
             with self._turn, internal():
                 for bucket in [*(bucket for unit in self._gathered for bucket in unit.buckets), *self._aliased]:
                     bucket.writes.commit()
