@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._base import torch_distributed
 from .._base.errors import ZeroError
+from . import machines
 from .diagnosis import Diagnosis
 from .groups import PrivateGroups
 from .messages import Messenger
@@ -42,21 +43,32 @@ class Pending:
 
     result: Callable[[], Tensor]
     works: list[_Work] = field(default_factory=list)
-    follow_up: Callable[[Tensor], "Pending"] | None = None  # launches a second collective on the result
+    follow_ups: list[Callable[[Tensor], "Pending"]] = field(default_factory=list)  # each takes the result so far
 
     def launch_follow_up(self) -> None:
-        if (follow_up := self.follow_up) is not None:
-            self.follow_up = None
-            second = follow_up(self.wait())
-            self.result, self.works = second.result, second.works
+        if self.follow_ups:
+            following = self.follow_ups.pop(0)(self._result_so_far())
+            self.result, self.works = following.result, following.works
 
     def wait(self) -> Tensor:
-        self.launch_follow_up()
+        while self.follow_ups:
+            self.launch_follow_up()
+        return self._result_so_far()
+
+    def _result_so_far(self) -> Tensor:
         while self.works:
             self.works.pop().wait()
         result = self.result()
         self.result = lambda: result  # This frees the buffers that it came from.
         return result
+
+
+class _Grid(NamedTuple):
+    """See machines.py."""
+
+    within: "Communicator"
+    across: "Communicator"
+    order: list[int]  # the ranks, column by column
 
 
 class Communicator:
@@ -77,6 +89,7 @@ class Communicator:
         self.diagnosis = diagnosis or Diagnosis(groups.parent, self.rank, self.world)
         self.shards = self
         self.replicas: Communicator | None = None
+        self._grid: _Grid | None = None
         self._given_up: Errand | None = None  # an exchange that this rank has left before the others came to it
 
     @staticmethod
@@ -91,8 +104,24 @@ class Communicator:
             comm.replicas = Communicator(PrivateGroups(group, columns), comm.diagnosis)
         return comm
 
+    def find_machines(self) -> None:
+        """All ranks call it."""
+        shards, parent = self.shards, self.groups.parent
+        names = self.exchange(machines.name_of_this_machine())
+        teams = machines.teams(shards.groups.teams, dict(zip(self.groups.ranks, names)))
+        if teams is None:
+            shards._grid = None
+        elif shards._grid is None or shards._grid.within.groups.teams != teams.within:
+            within, across = (Communicator(PrivateGroups(parent, each), self.diagnosis) for each in teams)
+            columns = [team for team in teams.across if team[0] in shards.groups.ranks]
+            order = [shards.groups.ranks.index(rank) for column in columns for rank in column]
+            shards._grid = _Grid(within, across, order)
+            self.set_timeout(self.groups.timeout.total_seconds())
+
     def all_groups(self) -> list[PrivateGroups]:
-        return [self.groups] if self.replicas is None else [self.groups, self.shards.groups, self.replicas.groups]
+        grid = self.shards._grid
+        parts = (self, self.shards, self.replicas, grid and grid.within, grid and grid.across)
+        return [part.groups for part in dict.fromkeys(parts) if part]
 
     def set_timeout(self, seconds: float) -> None:
         for groups in self.all_groups():
@@ -218,7 +247,7 @@ class Communicator:
         """This rank's shard of the mean over ranks. The sum is in fp32 or wider, unless it is to be `in_its_dtype`."""
         if self.replicas is not None:
             pending = self.shards.reduce_scatter(flat, in_its_dtype)
-            pending.follow_up = functools.partial(self.replicas._average, in_its_dtype=in_its_dtype)
+            pending.follow_ups.append(functools.partial(self.replicas._average, in_its_dtype=in_its_dtype))
             return pending
         if self.world == 1:
             return Pending(lambda: flat)
@@ -228,6 +257,12 @@ class Communicator:
         if not is_gloo and not flat.is_complex() and (in_its_dtype or sum_dtype == flat.dtype):
             mean = flat.new_empty(flat.numel() // self.world)
             return Pending(lambda: mean, [self._launch(_reduce_scatter, mean, flat, dist.ReduceOp.AVG, group)])
+        # Both of the forms below send straight to each shard's owner. Sums are wider, and must make up for that.
+        if (grid := self._grid) is not None and grid.within.world * flat.itemsize > sum_dtype.itemsize:
+            shards = flat.chunk(self.world)
+            pending = grid.within.reduce_scatter(torch.cat([shards[rank] for rank in grid.order]), in_its_dtype)
+            pending.follow_ups.append(functools.partial(grid.across.reduce_scatter, in_its_dtype=in_its_dtype))
+            return pending
         if is_gloo and flat.is_cpu:
             return self._reduce_by_pairs(flat, group, sum_dtype)
         # NCCL would sum in 16 bits. An all-to-all sends the same bytes, and leaves the sum to us.

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -17,10 +17,10 @@ _PRIVATE = "plain_zero_"  # starts the description of each of our groups
 class PrivateGroups:
     """They are made at their first use, which all ranks reach together."""
 
-    def __init__(self, parent: dist.ProcessGroup | None, teams: Sequence[list[int]]) -> None:
+    def __init__(self, parent: dist.ProcessGroup | None, teams: list[list[int]]) -> None:
         """`teams` divide the parent's ranks. The groups link only the team that this rank is in."""
         self.parent = parent
-        self._teams = teams
+        self.teams = teams
         self.ranks = next(team for team in teams if parent is None or dist.get_rank() in team)
         # Under torch's fake backend one process stands for all ranks, to measure a rank's memory and CPU time.
         self.simulated = parent is not None and dist.get_backend(parent) == "fake"
@@ -62,8 +62,8 @@ class PrivateGroups:
         with _polite_threads() if backend == "gloo" else contextlib.nullcontext():
             if self.parent.size() < dist.get_world_size():  # The ranks outside the parent are not here to help.
                 return torch_distributed.group_among(self.parent, self.ranks, **options)
-            made = [dist.new_group(team, **options) for team in self._teams]
-            return made[self._teams.index(self.ranks)]
+            made = [dist.new_group(team, **options) for team in self.teams]
+            return made[self.teams.index(self.ranks)]
 
 
 def is_private(group: dist.ProcessGroup) -> bool:

@@ -79,6 +79,7 @@ class ShardedModel:
         services.fence.switch_on()
         services.meet("shard()")
         services.init_keeper.free_dropped()
+        self._comm.find_machines()
         is_on_meta = require_same_model(module, model.config, self._comm)
         model.bucket_bytes = self._comm.exchange(model.bucket_bytes)[0]
         self.id = self._coordinator.register(self)
