@@ -60,6 +60,10 @@ def trainable(model):
     return [param for param in model.parameters() if param.requires_grad]
 
 
+def blocks(model):
+    return [module for module in model.modules() if type(module).__name__ == "LlamaDecoderLayer"]
+
+
 def note_estimate(model, config, notes):
     # This name is internal. It is imported here so that --no-estimate runs on a checkout that keeps it elsewhere.
     from zero_core._model.estimate import model_state
@@ -70,6 +74,9 @@ def note_estimate(model, config, notes):
 
 def prepare(model, engine, options, notes):
     """Returns a function that takes one step on a batch of tokens and returns the loss. Adds figures to `notes`."""
+    compiling = {"mode": "reduce-overhead" if options.graphs else None, "dynamic": False}
+    for module in {"blocks": blocks(model), "whole": [model], None: []}[options.compile]:
+        module.compile(**compiling)
     if engine.startswith("ds"):
         return deepspeed_step(model, engine)
     forward = model
@@ -89,11 +96,13 @@ def prepare(model, engine, options, notes):
         if "-" in engine:
             settings |= {"offload_optimizer": True, "offload_fraction": options.offload_fraction}
         config = zero_core.ZeroConfig(**settings, offload_params=engine.endswith("stream"))
-        if not options.no_estimate:
+        if not options.no_estimate and options.offload_fraction != "auto":
             note_estimate(model, config, notes)
         zero_core.shard(model, optimizer, config=config)
 
     def step(x):
+        if options.graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         loss = forward(x, labels=x).loss
         loss.backward()
         if engine != "floor":
@@ -115,7 +124,7 @@ def shard_with_fsdp2(model, engine):
         reshard_after_forward=engine != "fsdp2-kept",
         offload_policy=fsdp.CPUOffloadPolicy() if "offload" in engine else fsdp.OffloadPolicy(),
     )
-    for module in (*(m for m in model.modules() if type(m).__name__ == "LlamaDecoderLayer"), model):
+    for module in (*blocks(model), model):
         shard(module)
     if next(model.parameters()).is_meta:
         model.to_empty(device=DEVICE).init_weights()

@@ -18,20 +18,40 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import zero_core
 from zero_core._comm.communicator import Communicator
+from zero_core._comm.messages import Messenger
 
 
 def rounds(rank, world, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=world)
-    engine, times = zero_core.shard(torch.nn.Linear(1, 1)), []
+    cells = [world]
+    for stage in (2, 3):
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(6)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine = zero_core.shard(model, optimizer, stage=stage)
+        for _ in range(5):
+            with counting(Messenger, "exchange") as blocking:
+                model(torch.randn(8)).sum().backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+        cells.append(blocking.call_count)
+    with counting(Messenger, "_send") as sent:
+        engine.barrier()
+    times = []
     for _ in range(220):
         began = time.perf_counter()
         engine.barrier()
         times.append(1000 * (time.perf_counter() - began))
     if rank == 0:
         low, *_, high = statistics.quantiles(times[20:], n=10)
-        print(f"| {world} | {statistics.median(times[20:]):.2f} | {low:.2f} to {high:.2f} |", flush=True)
+        cells += [sent.call_count * world, f"{statistics.median(times[20:]):.2f} ({low:.2f} to {high:.2f})"]
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
     engine.detach()
     dist.destroy_process_group()
+
+
+def counting(cls, name):
+    return mock.patch.object(cls, name, autospec=True, side_effect=getattr(cls, name))
 
 
 def one_of_many(world, stage, layers):
@@ -43,7 +63,7 @@ def one_of_many(world, stage, layers):
     for _ in range(25):
         optimizer.zero_grad()
         began = time.thread_time()
-        with mock.patch.object(Communicator, "exchange", autospec=True, side_effect=Communicator.exchange) as exchange:
+        with counting(Communicator, "exchange") as exchange:
             model(x, labels=x).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -52,7 +72,7 @@ def one_of_many(world, stage, layers):
     formula = 4 + 12 / world if stage == 2 else 16 / world
     cells = f"{exchange.call_count} | {statistics.median(times[5:]):.0f} | {size:.3f} | {formula:.3f}"
     print(f"| {world} | {stage} | {layers} | {cells} |", flush=True)
-    engine.detach()
+    engine.detach(optimizer_state=False)  # The fake backend cannot gather it.
     dist.destroy_process_group()
 
 
@@ -67,8 +87,11 @@ def in_children(function, *calls):
 def main():
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "PLAIN_ZERO_LOG": "warning"}
     torch.set_num_threads(1)
-    print(f"| ranks, on {os.cpu_count()} cores | ms a round | 10th to 90th percentile |\n|---|---|---|", flush=True)
-    for world in (2, 4, 8, 16):
+    header = (
+        f"| ranks, on {os.cpu_count()} cores | blocking rounds, stage 2 | stage 3 | messages a round | ms a round |"
+    )
+    print(f"{header}\n" + "|---" * 5 + "|", flush=True)
+    for world in (2, 3, 4, 8, 16):
         with tempfile.TemporaryDirectory() as folder:
             in_children(rounds, *((rank, world, folder) for rank in range(world)))
     header = "| world | stage | layers | rounds a step | host ms | bytes a parameter | formula |"

@@ -28,6 +28,7 @@ class Suite(NamedTuple):
 
 
 FEW, SLOW = "--warmup 3 --steps 7", "--warmup 2 --steps 5"
+CLOSE, COMPILED = "torch zero2 zero3 " * 2, "--warmup 6 --steps 9"
 SUITES = {
     "full": Suite(
         "1.24B, full fine-tuning",
@@ -35,6 +36,15 @@ SUITES = {
         f"--tokens 8192,1024 {FEW}",
     ),
     "lora": Suite("1.24B, LoRA", "floor torch zero2 fsdp2 zero3 " * 3 + "ds2 ds3", f"--lora --tokens 1024 {FEW}"),
+    "compiled": Suite("1.24B, LoRA, blocks compiled", CLOSE, f"--lora --tokens 1024 --compile blocks {COMPILED}"),
+    "graphs": Suite(
+        "1.24B, LoRA, blocks as CUDA graphs", CLOSE, f"--lora --tokens 1024 --compile blocks --graphs {COMPILED}"
+    ),
+    "whole": Suite(
+        "1.24B, LoRA, compiled whole with CUDA graphs",
+        "torch zero2 zero3",
+        f"--lora --tokens 1024 --compile whole --graphs {COMPILED}",
+    ),
     "offload": Suite(
         "1.24B, offload",
         "zero2-offload zero3-offload fsdp2-offload ds2-offload ds3-reflow",

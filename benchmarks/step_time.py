@@ -32,7 +32,9 @@ def parse(arguments=None):
     parser.add_argument("--engines", type=lambda text: text.split(","), required=True, help=", ".join(engines.NAMES))
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--stored-in-16-bits", action="store_true", help="as a downloaded model is")
-    parser.add_argument("--offload-fraction", type=float, default=1.0)
+    parser.add_argument("--compile", choices=("blocks", "whole"), help="what torch.compile is given")
+    parser.add_argument("--graphs", action="store_true", help='compile with mode="reduce-overhead"')
+    parser.add_argument("--offload-fraction", type=lambda text: text if text == "auto" else float(text), default=1.0)
     parser.add_argument("--cap", type=float, help="GiB of GPU memory; the model then starts on the CPU")
     parser.add_argument("--simulate-ranks", type=int, help="be rank 0 of so many, without communication")
     parser.add_argument("--trace", help="a folder for a trace of one more step, from which the overlap is reported")
@@ -76,6 +78,7 @@ def overlap(step, x, path):
 
 def measure(options, engine):
     """Yields a row for each number of tokens."""
+    torch.compiler.reset()  # or the engines before this one would use up its recompilations
     gc.collect()
     base = torch.cuda.memory_allocated() if ON_GPU else 0  # what an earlier engine has left
     began, model = time.perf_counter(), engines.build(options, engine)

@@ -217,3 +217,29 @@ def test_a_deepspeed_file_that_enables_fp16_wants_a_scaler():
     assert not warnings_of(lambda: train(torch.amp.GradScaler(DEVICE, 128.0)))
     (message,) = warnings_of(lambda: train(torch.amp.GradScaler(DEVICE, enabled=False)))
     assert "enables fp16, but no GradScaler" in message
+
+
+@pytest.mark.ranks(1, 2)
+@STAGES
+def test_a_capture_by_a_cuda_graph_is_refused_by_name_and_training_goes_on(stage):
+    @contextlib.contextmanager
+    def refused(what):
+        capturing = mock.patch.multiple(
+            torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True
+        )
+        with capturing, pytest.raises(ZeroError, match=f"torch.cuda.graph cannot capture the {what}.*reduce-overhead"):
+            yield
+
+    def program(run):
+        model, optimizer = run.start()
+        loss = run.loss(model)
+        if run.engines:
+            with refused("backward"):
+                loss.backward()
+        run.backward(run.loss(model))
+        if run.engines:
+            with refused("step"):
+                optimizer.step()
+        run.step(optimizer)
+
+    compare(program, stage)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from . import machines
 from .diagnosis import Diagnosis
 from .groups import PrivateGroups
 from .messages import Messenger
-from .threads import Errand
+from .threads import Background, wait_unless
 
 # torch 2.13 has renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -90,7 +91,7 @@ class Communicator:
         self.shards = self
         self.replicas: Communicator | None = None
         self._grid: _Grid | None = None
-        self._given_up: Errand | None = None  # an exchange that this rank has left before the others came to it
+        self._given_up: Future | None = None  # an exchange that this rank has left before the others came to it
 
     @staticmethod
     def over(group: dist.ProcessGroup | None, replicas: int = 1) -> "Communicator":
@@ -160,17 +161,17 @@ class Communicator:
             if gives_up is None:
                 return _result(exchange())
         # A rank that leaves must still pass on the others' messages, and gloo has no wait that can be broken off.
-        errand = self._given_up = Errand(exchange)
-        return errand.result() if self.finish_given_up(gives_up) else []
+        future = self._given_up = self._background.submit(exchange)
+        return future.result() if self.finish_given_up(gives_up) else []
 
     def finish_given_up(self, gives_up: Callable[[], bool] | None = None) -> bool:
         """False if that exchange is given up again."""
-        if (errand := self._given_up) is not None:
-            if not errand.wait(gives_up):
+        if (future := self._given_up) is not None:
+            if not wait_unless(future, gives_up):
                 return False
             self._given_up = None
             with self.diagnosed():
-                _result(errand.result())
+                _result(future.result())
         return True
 
     def go_ahead(self) -> None:
@@ -182,6 +183,10 @@ class Communicator:
     @functools.cached_property
     def _messenger(self) -> Messenger:
         return Messenger(self.groups.get("messages"))
+
+    @functools.cached_property
+    def _background(self) -> Background:
+        return Background()
 
     def _messages_timeout(self) -> timedelta:
         self.groups.require_alive()

@@ -2,8 +2,11 @@
 
 import contextlib
 import os
+import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
@@ -61,31 +64,35 @@ class Turn:
             entries = self._entries
 
 
-class Errand:
-    """A call on a thread of its own. An executor's thread would keep the process from ending while the call blocks."""
+class Background:
+    """Makes calls on a thread of its own. An executor's would keep the process from ending while a call blocks."""
 
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self._future: Future = Future()
-        self.result = self._future.result
-        self._thread = threading.Thread(target=self._run, args=(call,), name="plain-zero messages", daemon=True)
-        self._thread.start()
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue = queue.SimpleQueue()
+        threading.Thread(target=_make_calls, args=(self._calls,), name="plain-zero messages", daemon=True).start()
+        weakref.finalize(self, self._calls.put, None)
 
-    def _run(self, call: Callable[[], Any]) -> None:
+    def submit(self, call: Callable[[], Any]) -> Future:
+        self._calls.put((call, future := Future()))  # type: ignore[var-annotated]
+        return future
+
+
+def _make_calls(calls: queue.SimpleQueue) -> None:
+    for call, future in iter(calls.get, None):
         try:
-            self._future.set_result(call())
+            future.set_result(call())
         except Exception as error:
-            self._future.set_exception(error)
+            future.set_exception(error)
 
-    def wait(self, gives_up: Callable[[], bool] | None) -> bool:
-        """False if `gives_up`, which is asked now and then, says so before the call has ended."""
-        pause = _FIRST_PAUSE
-        while True:
-            self._thread.join(pause)
-            if self._future.done():
-                return True
-            if gives_up is not None and gives_up():
-                return False
-            pause = min(2 * pause, _LONGEST_PAUSE)
+
+def wait_unless(future: Future, gives_up: Callable[[], bool] | None) -> bool:
+    """False if `gives_up`, which is asked now and then, says so before the future is done."""
+    pause = _FIRST_PAUSE
+    while not futures.wait([future], pause).done:
+        if gives_up is not None and gives_up():
+            return False
+        pause = min(2 * pause, _LONGEST_PAUSE)
+    return True
 
 
 def refuse_fork(process: int) -> None:

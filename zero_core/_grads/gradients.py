@@ -20,6 +20,7 @@ from .._comm.messages import set_bits
 from .._comm.requests import Phase
 from .._params.model_params import ModelParams
 from .._params.param import PARAMS, ZeroParam
+from .._storage.streams import refuse_capture
 from .accumulator import GradAccumulator
 from .backward_end import BackwardEnd
 from .dot_grad import SpareGrads, live_shard
@@ -51,7 +52,7 @@ class Gradients:
         self._registry = registry
         self._gathered = gathered
         self._spares = SpareGrads(registry, self)
-        self.backward_end = BackwardEnd(self._apply_postponed, self._at_end_of_backward)
+        self.backward_end = BackwardEnd(self._at_start_of_backward, self._at_end_of_backward)
         self.reducer = GradReducer(coordinator, self._spares, offloads)
         self.accumulator = GradAccumulator(self.reducer, self._spares, self.backward_end.expect)
         self.grad_norms = GradNorms(coordinator, registry)
@@ -82,6 +83,10 @@ class Gradients:
 
     def _is_unfinished(self) -> bool:
         return bool(self.accumulator.reached or self.reducer.staged or self._some_rank_holds)
+
+    def _at_start_of_backward(self) -> None:
+        refuse_capture("the backward")
+        self._apply_postponed()
 
     def _at_end_of_backward(self) -> None:
         self._finish_backward((), everything=False)
@@ -116,7 +121,7 @@ class Gradients:
             if refresh:
                 model.refresh(skip=skip)
             for zparam in model.zparams:
-                is_plain = zparam.trainable and grad_of(zparam.param) is not None and live_shard(zparam) is None
+                is_plain = zparam.trainable and live_shard(zparam) is None and grad_of(zparam.param) is not None
                 if is_plain and not zparam.no_longer_fits():
                     self.accumulator.claim(zparam)
 

@@ -28,7 +28,7 @@ from .._base.modes import internal
 from .._comm.communicator import Pending
 from .._comm.coordinator import Coordinator
 from .._params.bucket import Bucket
-from .._params.param import ZeroParam
+from .._params.param import ParamState, ZeroParam
 from .._storage.streams import ComputeStream, PerDevice
 from .dot_grad import SpareGrads, live_shard
 from .grad_offload import GradOffload
@@ -84,7 +84,7 @@ class GradReducer:
             for zparam in bucket.members:
                 if not zparam.param.requires_grad or (zparam in arrived and not is_second_use):
                     continue
-                if zparam.no_longer_fits():
+                if zparam.state is ParamState.ASSIGNED and zparam.no_longer_fits():  # Else it has no hook of ours.
                     expected[zparam] = None
                 elif torch_tensors.grad_of(zparam.param) is None:
                     expected[zparam] = self._spares[zparam]

@@ -20,6 +20,7 @@ from .._comm.coordinator import Coordinator
 from .._grads.gradients import Gradients
 from .._params.model_params import ModelParams, models_of
 from .._params.param import PARAMS
+from .._storage.streams import refuse_capture
 from . import other_methods
 from .agreement import Agreed, Members
 from .kinds import Sharding
@@ -196,6 +197,7 @@ class ShardedOptimizer:
 
     def agree(self) -> Agreed:
         """Completes the gradients, waits for the other ranks, and returns what they all are to update."""
+        refuse_capture("the step()")
         other_methods.write_back()
         members = self._members()
         self._gradients.settle_for_meeting(dict.fromkeys([*self.models, *(zparam.model for _, zparam in members)]))

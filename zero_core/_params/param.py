@@ -72,7 +72,7 @@ class ZeroParam:
 
     def wants_training(self) -> bool:
         # A loose parameter may belong to a model that is sharded next, so it waits for its first gradient.
-        return self.param.grad is not None or (self.param.requires_grad and not self.loose)
+        return (self.param.requires_grad and not self.loose) or torch_tensors.grad_of(self.param) is not None
 
     def is_in_bucket(self) -> bool:
         """False after `param.data = other`, and after `share_memory_()`, which moves a storage in place.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .._base import torch_autograd, torch_tensors
 from .._base.errors import ZeroError
-from .._base.modes import internal, no_subclass_overrides
+from .._base.modes import internal, no_subclass_overrides, no_torch_overrides
 from .._base.torch_tensors import storage_address
 from .._params.param import PARAMS, ZeroParam
 from .gather_on_access import GatherOnAccess
@@ -29,9 +29,10 @@ class _SavedWeight(NamedTuple):
 
 
 class SavedTensorHooks:
-    def __init__(self, gather: Callable[[Any], Tensor]) -> None:
-        """`gather` gives a bucket's flat weights, ready for use."""
+    def __init__(self, gather: Callable[[Any], Tensor], in_use: Callable[[Any], Tensor | None]) -> None:
+        """`gather` gives a bucket's flat weights, ready for use. So does `in_use`, if that takes no work."""
         self._gather = gather
+        self._in_use = in_use
         self.weights: dict[int, tuple[ZeroParam, torch.dtype]] = {}  # by the id of a storage that holds one
 
     def push(self) -> bool:
@@ -74,7 +75,7 @@ class SavedTensorHooks:
                 _changed_in_place(tensor, version)
             return tensor
         zparam, dtype, (shape, stride, offset), version, assignments = saved
-        with internal():
+        with no_torch_overrides():
             if version is not None and version != torch_tensors.version(zparam.param):
                 _changed_in_place(zparam.param, version)
             if assignments != zparam.assignments:
@@ -82,6 +83,10 @@ class SavedTensorHooks:
                     f"{zparam.name}.data was replaced between forward and backward, and stage 3 no longer has the "
                     "values that forward used. Assign it after backward, or use stage 2."
                 )
+            flat = self._in_use(zparam.bucket)
+            if flat is not None and flat.dtype == dtype:
+                return flat.as_strided(shape, stride, zparam.layout.offset + offset)
+        with internal():
             bucket = zparam.bucket
             if bucket is None or bucket.weights.resident:  # It has left its unit since the forward.
                 whole = zparam.param.data

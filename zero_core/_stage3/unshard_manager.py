@@ -53,7 +53,8 @@ class UnshardManager:
         self._coordinator = coordinator
         self._turn = coordinator.turn
         self.on_use_in_backward: Callable[[], None] = lambda: None
-        self.saved_tensors = SavedTensorHooks(self._gather_for_backward)
+        self.saved_tensors = SavedTensorHooks(self._gather_for_backward, self._in_use)
+        self._latest: tuple[Unit | None, int] = (None, -1)  # the unit that was last used, and in which backward
         self._gathered: dict[Unit, bool] = {}  # the oldest first; False for one that waits for its use
         self._scopes: list[_Scope] = []
         self._tied: Unit | None = None  # It stays gathered until the last of its modules has run.
@@ -198,8 +199,15 @@ class UnshardManager:
             self._use(bucket.kind.unit)
             return bucket.weights.gathered
 
+    def _in_use(self, bucket: Bucket | None) -> Tensor | None:
+        """A unit's weights are unpacked one after another, and only the first needs `_use`."""
+        if bucket is None or self._latest != (bucket.kind.unit, torch_autograd.backward_id()):
+            return None
+        return bucket.weights.flat if bucket.kind.unit and bucket.weights.stream.is_current() else None
+
     def _use(self, unit: Unit) -> None:
         """Makes the unit's weights ready on the current stream."""
+        self._latest = (None, -1)
         is_backward = in_backward()
         if is_backward:
             self.on_use_in_backward()
@@ -211,6 +219,7 @@ class UnshardManager:
         for bucket in unit.buckets:
             if not bucket.weights.stream.is_current():
                 bucket.weights.stream.hand_over(bucket.weights.gathered)
+        self._latest = (unit, torch_autograd.backward_id())
 
     def _first_use(self, unit: Unit, phase: Phase) -> None:
         idle = [other for other in self._gathered if other not in (unit, self._tied) and not other.pins]
@@ -279,6 +288,8 @@ class UnshardManager:
 
     def _release(self, unit: Unit) -> None:
         del self._gathered[unit]
+        if unit is self._latest[0]:
+            self._latest = (None, -1)
         if unit is self._tied:
             self._tied = None
         for key in unit.bound.values():

@@ -12,11 +12,21 @@ import torch
 from torch import Tensor
 
 from .._base import torch_tensors
+from .._base.errors import ZeroError
 
 PIPELINES = 3
 _NOTHING = contextlib.nullcontext()
 
 T = TypeVar("T")
+
+
+def refuse_capture(what: str) -> None:
+    """A CUDA graph replays kernels without the Python around them, which here agrees, counts and allocates."""
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise ZeroError(
+            f"torch.cuda.graph cannot capture {what} of a sharded model. Capture the model's blocks instead, with "
+            'block.compile(mode="reduce-overhead"), and leave backward() and step() outside.'
+        )
 
 
 class ComputeStream:
