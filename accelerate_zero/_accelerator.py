@@ -20,15 +20,16 @@ import zero_core
 from zero_core import ZeroError, adapter
 from zero_core.adapter import deepspeed_files
 
-from . import _deepspeed_plugins, _deepspeed_state, _loading, _state
+from . import _deepspeed_plugins, _deepspeed_state, _loading, _parallelism, _state
 from ._deepspeed_plugins import FromDeepSpeedPlugins
 from ._plugin import ZeroPlugin, launch, stand_in_for_deepspeed
 
 Stock: Any = accelerate.Accelerator
-_RIVALS = "deepspeed_plugin deepspeed_plugins fsdp_plugin megatron_lm_plugin parallelism_config".split()
+_RIVALS = "deepspeed_plugin deepspeed_plugins fsdp_plugin megatron_lm_plugin".split()
 
 # Accelerate exports these only when DeepSpeed is installed.
 vars(accelerate.utils).update(DummyOptim=DummyOptim, DummyScheduler=DummyScheduler)
+adapter.after_import("transformers.distributed.mixin", _parallelism.leave_data_parallelism_to_us)
 
 
 def _inner(optimizer: Any) -> Any:
@@ -72,6 +73,7 @@ class Accelerator(Stock):
         in_file, script = config.sections.precision, "the script or the launcher's mixed_precision"
         given["mixed_precision"] = adapter.agreed("The precision", in_file, config.source, wanted, script)
         _deepspeed_plugins.restore_distributed_type()
+        parallelism = _parallelism.take(given, accelerate.state.AcceleratorState._shared_state)
         super().__init__(**given | ({"cpu": True} if launch().get("cpu") else {}))
         self._known_checkpoints = _state.numbers_taken(self)  # from before this run, or saved by this rank
         # The script's own GradScalerKwargs win over the file.
@@ -83,6 +85,8 @@ class Accelerator(Stock):
                 f"The launcher started {os.environ['WORLD_SIZE']} processes, but Accelerate's state was made without "
                 "connecting them. On a machine without GPUs, create this Accelerator before any PartialState()."
             )
+        if parallelism is not None:
+            self.zero_config = config = _parallelism.apply(parallelism, self.state, config)
         if isinstance(zero_plugin, FromDeepSpeedPlugins):
             self.state.deepspeed_plugins = zero_plugin.plugins
             self._follow_deepspeed_plugin(trains=True)
@@ -93,13 +97,18 @@ class Accelerator(Stock):
         if given.get("gradient_accumulation_plugin") is None:  # a Trainer passes one, and accumulates by itself
             steps = self.gradient_accumulation_steps if self.gradient_accumulation_steps != 1 else None
             self.gradient_accumulation_steps = (
-                adapter.accumulation(config, self.num_processes, steps, None, "the script") or 1
+                adapter.accumulation(config, self._batches_at_once, steps, None, "the script") or 1
             )
             has_sections = config.sections.optimizer or config.sections.scheduler
             if (has_sections or launch().get("was_deepspeed")) and not _deepspeed_plugins.deepspeed_is_ours:
                 self.state.__class__ = _StateWithPlugin
                 self.state.zero_stand_in = stand_in_for_deepspeed(config, self.gradient_accumulation_steps)
         self._show_settings(launch().get("deepspeed") or {}, self.gradient_accumulation_steps)
+
+    @property
+    def _batches_at_once(self) -> int:
+        """The ranks of a tensor- or context-parallel group share one."""
+        return self.num_processes if self.parallelism_config is None else self.parallelism_config.data_parallel_size
 
     def _show_settings(self, tree: dict[str, Any], steps: int, asked_for_deepspeed: bool = False) -> None:
         """As `AcceleratorState().deepspeed_plugin`. A launch that never spoke of DeepSpeed gets none."""
@@ -113,6 +122,8 @@ class Accelerator(Stock):
         """The plugin of a model that only runs, such as a teacher, has no say in the accumulation."""
         if isinstance(source := self.zero_plugin, FromDeepSpeedPlugins):
             self.zero_config, self.deepspeed_config = source._resolved(), source.selected.deepspeed_config
+            if self.parallelism_config is not None:
+                self.zero_config = _parallelism.apply(self.parallelism_config, self.state, self.zero_config)
             if trains:
                 self.gradient_accumulation_steps = source.accumulation(self.gradient_accumulation_steps)
 
@@ -135,6 +146,10 @@ class Accelerator(Stock):
         results = list(prepared) if len(objects) > 1 else [prepared]
         results = [self._built_scheduler(x) if isinstance(x, DummyScheduler) else x for x in results]
         return tuple(results) if len(results) > 1 else results[0]
+
+    def _prepare_tp(self, *args: Any) -> tuple:
+        """The stock one readies the model for FSDP. Sharding takes DTensors and plain parameters as they are."""
+        return args
 
     def _before_workers_start(self) -> None:
         """A collator may run a model that `from_pretrained` has loaded in shards, and that nobody will prepare."""
@@ -189,6 +204,7 @@ class Accelerator(Stock):
 
     def _shard(self, model: nn.Module, device_placement: bool | None = None) -> None:
         """Does nothing to a model that is sharded with these settings already."""
+        _parallelism.refuse_hidden_slices(model)
         config = adapter.for_engine(self.zero_config, self.mixed_precision if self.native_amp else None, self.device)
         if device_placement is False or not self.device_placement:
             config = config.replace(device=self.zero_config.device)

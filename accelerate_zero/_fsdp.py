@@ -1,6 +1,7 @@
-"""Turns the FSDP settings of Accelerate's YAML file and flags, for FSDP 1 or 2, into fields of `ZeroConfig`."""
+"""Turns the settings for FSDP 1 or 2 in Accelerate's YAML file and flags into ours, with their `parallelism_config`."""
 
 import argparse
+import math
 import sys
 import warnings
 from typing import Any
@@ -16,6 +17,7 @@ _NOT_NEEDED = """auto_wrap_policy transformer_layer_cls_to_wrap min_num_params b
 backward_prefetch_policy forward_prefetch state_dict_type use_orig_params sync_module_states
 activation_checkpointing_offload""".split()
 _KNOWN = [*_HONOURED, *_NOT_NEEDED, "activation_checkpointing", "ignored_modules"]
+_PARALLELISM = "parallelism_config_"
 
 
 def take_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace) -> dict[str, Any] | None:
@@ -25,24 +27,57 @@ def take_settings(tree: dict[str, Any], path: Any, flags: argparse.Namespace) ->
         return None
     if flags.use_deepspeed:
         raise ValueError("--use_fsdp and --use_deepspeed exclude each other. Keep one.")
-    on_command_line = sorted(getattr(flags, "nondefault", ()))  # The other flags hold defaults, which give way.
-    settings = {}
-    for section, prefix in (("fsdp_config", "fsdp_"), ("parallelism_config", "parallelism_config_")):
-        given = tree.pop(section, None) or {}
-        if not isinstance(given, dict):
-            raise ValueError(f"{path}: {section} must hold indented lines of `key: value`.")
-        typed_flags = {name: getattr(flags, name) for name in on_command_line if name.startswith(prefix)}
-        for key, value in (given | typed_flags).items():
-            settings[prefix + key.removeprefix(prefix)] = deepspeed_files.typed(value)
+    settings = _take_section(tree, "fsdp_config", "fsdp_", path, flags)
     tree.pop("deepspeed_config", None)
     for name in FLAGS:  # Under FSDP, Accelerate ignores its flags for DeepSpeed.
         settings[f"--{name}"] = getattr(flags, name)
         setattr(flags, name, None)
-    flags.use_fsdp = flags.use_parallelism_config = False
+    flags.use_fsdp = False
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def zero_fields(settings: dict[str, Any], source: str, processes: int, machines: int) -> dict[str, Any]:
+def _take_section(tree: dict[str, Any], section: str, prefix: str, path: Any, flags: Any) -> dict[str, Any]:
+    given = tree.pop(section, None) or {}
+    if not isinstance(given, dict):
+        raise ValueError(f"{path}: {section} must hold indented lines of `key: value`.")
+    on_command_line = sorted(getattr(flags, "nondefault", ()))  # The other flags hold defaults, which give way.
+    typed_flags = {name: getattr(flags, name) for name in on_command_line if name.startswith(prefix)}
+    return {prefix + key.removeprefix(prefix): deepspeed_files.typed(v) for key, v in (given | typed_flags).items()}
+
+
+def take_parallelism(tree: dict[str, Any], path: Any, flags: argparse.Namespace) -> dict[str, Any]:
+    """Takes the keys of `parallelism_config` out of `tree` and `flags`, and returns them without their prefix."""
+    settings = _take_section(tree, "parallelism_config", _PARALLELISM, path, flags)
+    flags.use_parallelism_config = False
+    return {key.removeprefix(_PARALLELISM): value for key, value in settings.items() if value is not None}
+
+
+def parallelism_for_ranks(settings: dict[str, Any], source: str, processes: int) -> dict[str, Any] | None:
+    """What each rank makes its ParallelismConfig from. None if it needs none."""
+    sizes = {name: settings.get(name, 1) for name in ("dp_replicate_size", "tp_size", "cp_size", "sp_size")}
+    for name, size in sizes.items():
+        if type(size) is not int or size < 1:
+            raise ValueError(f"{source}: {_PARALLELISM}{name} must be a whole number above 0, not {size!r:.60}.")
+    if sizes.pop("sp_size") > 1:
+        raise ValueError(f"{source}: {_PARALLELISM}sp_size asks for DeepSpeed's sequence parallelism. Use cp_size.")
+    if sizes["tp_size"] == sizes["cp_size"] == 1:
+        return None
+    shards, rest = divmod(processes, math.prod(sizes.values()))
+    if rest or settings.get("dp_shard_size", shards) != shards:
+        found = " x ".join(f"{name} {size}" for name, size in settings.items() if name.endswith("_size"))
+        raise ValueError(
+            f"{source}: the sizes under parallelism_config ({found}) must multiply to {processes} processes."
+        )
+    if (strategy := settings.get("cp_comm_strategy")) not in (None, "allgather", "alltoall"):
+        raise ValueError(
+            f"{source}: {_PARALLELISM}cp_comm_strategy must be allgather or alltoall, not {strategy!r:.60}."
+        )
+    return {"sizes": sizes | {"dp_shard_size": shards}, "cp_comm_strategy": strategy}
+
+
+def zero_fields(
+    settings: dict[str, Any], parallelism: dict[str, Any], source: str, processes: int, machines: int
+) -> dict[str, Any]:
     """Also says what it has made of the `settings`."""
     _refuse_what_changes_the_result(settings, source)
     strategy = _strategy(settings, source)
@@ -51,13 +86,13 @@ def zero_fields(settings: dict[str, Any], source: str, processes: int, machines:
         fields |= {"offload_optimizer": True, "offload_params": fields["stage"] == 3}
 
     # A hybrid strategy shards within each machine.
-    replicas = settings.get("parallelism_config_dp_replicate_size", machines if "hybrid" in strategy else 1)
+    replicas = parallelism.get("dp_replicate_size", machines if "hybrid" in strategy else 1)
     if type(replicas) is not int or replicas < 1 or processes % replicas:
         raise ValueError(
             f"{source}: {processes} processes cannot hold {replicas!r:.60} replicas of the model. Make num_processes "
             "a multiple of parallelism_config_dp_replicate_size, or for a hybrid strategy, of num_machines."
         )
-    if replicas > 1:
+    if replicas > 1 and not parallelism_for_ranks(parallelism, source, processes):  # or that has the mesh
         fields["device_mesh"] = (replicas, processes // replicas)
     _report(settings, source, strategy, fields)
     return fields
@@ -69,9 +104,6 @@ def loads_sharded(settings: dict[str, Any], source: str) -> bool:
 
 
 def _refuse_what_changes_the_result(settings: dict[str, Any], source: str) -> None:
-    for kind in ("tp", "cp", "sp"):
-        if (size := settings.get(key := f"parallelism_config_{kind}_size", 1)) != 1:
-            raise ValueError(f"{source}: {key} is {size!r:.60}, but plain-zero is data-parallel only. Set it to 1.")
     if settings.get("fsdp_ignored_modules"):
         raise ValueError(
             f"{source}: fsdp_ignored_modules is not supported: plain-zero shards every module, and averages every "

@@ -50,7 +50,7 @@ def _adapt(flags: Any, stock_file: Path) -> None:
     """Takes the ZeRO settings out, and leaves a plain data-parallel launch."""
     path = flags.config_file or (default_config_file if os.path.isfile(default_config_file) else None)
     tree = read_yaml(path) if path else {}
-    fsdp = _fsdp.take_settings(tree, path, flags)
+    fsdp, parallelism = _fsdp.take_settings(tree, path, flags), _fsdp.take_parallelism(tree, path, flags)
     settings = launch_settings(tree, path, flags, Path.cwd())
     if settings["deepspeed"]:
         # A mistake in the settings is reported here once, and not in a traceback from every rank.
@@ -75,10 +75,11 @@ def _adapt(flags: Any, stock_file: Path) -> None:
     processes = flags.num_processes or stock.get("num_processes")
     if not processes:
         processes = 1 if settings["cpu"] else torch.cuda.device_count()
+    settings["parallelism"] = _fsdp.parallelism_for_ranks(parallelism, str(path or "the launcher's flags"), processes)
     if fsdp is not None:
         settings["source"] = str(path or "the launcher's flags")
         machines = flags.num_machines or stock.get("num_machines", 1)
-        settings["fsdp"] = _fsdp.zero_fields(fsdp, settings["source"], processes, machines)
+        settings["fsdp"] = _fsdp.zero_fields(fsdp, parallelism, settings["source"], processes, machines)
         settings["loads_sharded"] = _fsdp.loads_sharded(fsdp, settings["source"])
     stock |= {"distributed_type": "MULTI_GPU" if processes > 1 else "NO", "num_processes": processes}
     stock_file.write_text(yaml.safe_dump(stock | {"use_cpu": settings["cpu"]}))

@@ -17,10 +17,12 @@ from zero_core.adapter import deepspeed_files
 from . import _deepspeed_plugins
 from ._accelerator import Accelerator, _inner
 from ._overrides import script_values, warn_of_overrides
+from ._parallelism import has_dtensors
 from ._peft import is_peft_model, names_to_gather
 from ._plugin import ZeroPlugin, launch
 
 _FOLDER = "zero"  # in each checkpoint-N
+_GATHER = "gather_sharded_state_dict_for_save"
 Base: Any = object
 
 
@@ -81,6 +83,8 @@ class ShardedTrainer(Base):
 
     # The stock Trainer sets this if it finds a DeepSpeed plugin, and would then drive DeepSpeed's engine itself.
     is_deepspeed_enabled = property(lambda self: False, lambda self, value: None)
+    # It sets this for a model that has a tp_plan, and would then average gradients itself, and refuse to checkpoint.
+    is_distributed_loading_by_transformers = property(lambda self: False, lambda self, value: None)
 
     def create_accelerator_and_postprocess(self) -> None:
         def make(deepspeed_plugin: Any = None, **options: Any) -> Accelerator:
@@ -99,7 +103,8 @@ class ShardedTrainer(Base):
         if args.n_gpu > 1:
             raise ValueError(f"This process sees {args.n_gpu} GPUs. Start one process a GPU, with accelerate launch.")
         steps = args.gradient_accumulation_steps if args.gradient_accumulation_steps != 1 else None
-        steps = adapter.accumulation(config, args.world_size, steps, args.per_device_train_batch_size, script)
+        batches = self.accelerator._batches_at_once
+        steps = adapter.accumulation(config, batches, steps, args.per_device_train_batch_size, script)
         args.gradient_accumulation_steps = steps or 1
         clip = args.max_grad_norm if args.max_grad_norm != 1 else None  # the default gives way
         clip = adapter.agreed("Gradient clipping", config.gradient_clipping, config.source, clip, script)
@@ -107,7 +112,7 @@ class ShardedTrainer(Base):
         if tree := getattr(args.deepspeed_plugin, "deepspeed_config", None) or launch().get("deepspeed"):
             self.accelerator._show_settings(tree, args.gradient_accumulation_steps, args.deepspeed_plugin is not None)
         if _deepspeed_plugins.deepspeed_is_ours and (plugin := self.accelerator.deepspeed_plugin) is not None:
-            sizes = args.per_device_train_batch_size, args.gradient_accumulation_steps, args.world_size
+            sizes = args.per_device_train_batch_size, args.gradient_accumulation_steps, batches
             _deepspeed_plugins.fill_in_batch_sizes(plugin, *sizes)
 
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
@@ -128,7 +133,9 @@ class ShardedTrainer(Base):
                 config.sections.optimizer, params, script_values(self.args), config.source, [self.model]
             )
             vars(self.optimizer)["_from_config"] = True
-        return super().create_optimizer(*args, **kwargs)
+        # The stock Trainer gives DTensors groups of their own, and the checkpoint would then depend on the mesh.
+        with _replaced(sys.modules["transformers.trainer"], "has_mixed_dtensor", lambda _: False):
+            return super().create_optimizer(*args, **kwargs)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         config, is_new = self.accelerator.zero_config, self.lr_scheduler is None
@@ -172,13 +179,20 @@ class ShardedTrainer(Base):
             self._whole_state = state | adapter.stored_state_dict(
                 model, self.args.should_save, names.__contains__, folder
             )
+        elif has_dtensors(self.model):
+            self._whole_state = adapter.joined_state_dict(self.model, self.args.should_save)
         try:
             super().save_model(output_dir, *args, **kwargs)
         finally:
             self._whole_state = None
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
-        super()._save(output_dir, self._whole_state if state_dict is None else state_dict)
+        with contextlib.ExitStack() as undo:
+            if self._whole_state is not None and has_dtensors(self.model):  # Only one rank is here, and has them whole.
+                for module in filter(lambda module: hasattr(module, _GATHER), self.model.modules()):
+                    undo.enter_context(_replaced(module, _GATHER, lambda model, state, *_, **__: state))
+                    undo.enter_context(_replaced(module, "barrier_after_gathered_checkpoint_save", lambda *_: None))
+            super()._save(output_dir, self._whole_state if state_dict is None else state_dict)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         snapshot = adapter.snapshot(self.accelerator.zero_config)
@@ -233,6 +247,8 @@ class ShardedTrainer(Base):
     def _load_from_checkpoint(self, resume_from_checkpoint: Any, *args: Any, **kwargs: Any) -> None:
         if _is_deepspeeds(resume_from_checkpoint):
             return  # It may have no model file. The weights come with the optimizer, once the model is sharded.
+        if has_dtensors(self.model):  # Whole weights can be loaded into those only once it is sharded.
+            self.accelerator._shard(self.model)
         with self._keeping_adapter_parameters(self.model):
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
 

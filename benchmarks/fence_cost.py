@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader
 
 import zero_core
 from zero_core._comm.communicator import Communicator
+from zero_core._comm.coordinator import Coordinator
 from zero_core._model.services import all_services
 
 WIDTH, BATCH, WARM_UP = 32, 4, 5
@@ -51,13 +52,21 @@ class Meter:
 
 
 def count_exchanges() -> None:
-    stock = Communicator.exchange
+    """The fence starts one and waits for it. A rank that goes ahead starts one too, and does not."""
 
-    def exchange(*args: object, **kwargs: object) -> list:
-        Meter.exchanges += 1
-        return stock(*args, **kwargs)
+    def counting(owner: type, name: str, change: Callable[[object], int]) -> None:
+        stock = getattr(owner, name)
 
-    Communicator.exchange = exchange
+        def counted(*args: object) -> object:
+            result = stock(*args)
+            Meter.exchanges += change(result)
+            return result
+
+        setattr(owner, name, counted)
+
+    counting(Communicator, "exchange", lambda _: 1)
+    counting(Communicator, "start_exchange", lambda _: 1)
+    counting(Coordinator, "_try_going_ahead", lambda went_ahead: -bool(went_ahead))
 
 
 class Net(nn.Module):

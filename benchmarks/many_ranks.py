@@ -29,7 +29,7 @@ def rounds(rank, world, folder):
         optimizer = torch.optim.AdamW(model.parameters())
         engine = zero_core.shard(model, optimizer, stage=stage)
         for _ in range(5):
-            with counting(Messenger, "exchange") as blocking:
+            with counting(Communicator, "exchange") as blocking:
                 model(torch.randn(8)).sum().backward()
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -31,6 +32,7 @@ def _has_default_settings(scaler: torch.amp.GradScaler) -> bool:
 
 class CommonMixin(Strategy):
     _package: str
+    config: ZeroConfig
     _scaler_set = False  # a second fit keeps the scale
 
     def __init__(
@@ -41,6 +43,7 @@ class CommonMixin(Strategy):
         sharded_checkpoints: bool = True,
         async_checkpoints: bool = False,
         adapter_only: bool = False,
+        tensor_parallel_size: int | None = None,
         # Any field of ZeroConfig is a keyword. These are spelt out for LightningCLI, which reads the signature.
         master_weights: bool | None = None,
         bucket_mb: float | None = None,
@@ -64,6 +67,38 @@ class CommonMixin(Strategy):
         self._sharded_checkpoints, self._asynchronous = sharded_checkpoints, async_checkpoints
         self._adapter_only = adapter_only
         self._snapshot: adapter.Snapshot | None = None
+        if not (tensor_parallel_size is None or (type(tensor_parallel_size) is int and tensor_parallel_size > 0)):
+            raise ValueError(f"tensor_parallel_size must be None or 1, 2, ..., not {tensor_parallel_size!r}.")
+        if tensor_parallel_size is not None and self.config.device_mesh is not None:
+            raise ValueError("Both tensor_parallel_size and device_mesh lay out the ranks. Keep one.")
+        self._tensor_parallel_size = tensor_parallel_size
+        self.device_mesh: DeviceMesh | None = None  # with a tensor_parallel_size, once the ranks are connected
+        self._mesh_is_over: Any = None
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        size = self._tensor_parallel_size
+        if size is None or self._mesh_is_over is torch.distributed.group.WORLD:
+            return
+        if self.world_size % size:
+            raise ValueError(f"tensor_parallel_size={size} does not divide the {self.world_size} processes.")
+        names = ("data_parallel", "tensor_parallel")  # as ModelParallelStrategy has them
+        self.device_mesh = init_device_mesh(
+            self.root_device.type, (self.world_size // size, size), mesh_dim_names=names
+        )
+        self.config = self.config.replace(device_mesh=self.device_mesh["data_parallel"])
+        self._mesh_is_over = torch.distributed.group.WORLD
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """The ranks of a tensor-parallel group get the same batches."""
+        if self._tensor_parallel_size is None:
+            return super().distributed_sampler_kwargs
+        return {"num_replicas": self._batches_at_once, "rank": self.global_rank // self._tensor_parallel_size}
+
+    @property
+    def _batches_at_once(self) -> int:
+        return self.world_size // (self._tensor_parallel_size or 1)
 
     @property
     def zero_config(self) -> ZeroConfig:

@@ -47,7 +47,7 @@ class FabricMixin(CommonMixin):
 
     def setup_module_and_optimizers(self, module: nn.Module, optimizers: list, scheduler: Any = None) -> tuple:
         config, sections = self.zero_config, self.zero_config.sections
-        accumulates = (adapter.accumulation(config, self.world_size, None, None, "the script") or 1) > 1
+        accumulates = (adapter.accumulation(config, self._batches_at_once, None, None, "the script") or 1) > 1
         if config.gradient_clipping or accumulates or sections.optimizer or sections.scheduler:
             raise ValueError(
                 f"{config.source or 'The ZeRO config'} sets clipping, accumulation, an optimizer or a scheduler, but "

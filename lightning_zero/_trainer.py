@@ -31,6 +31,8 @@ class TrainerMixin(CommonMixin):
     def setup_environment(self) -> None:
         self.engine, self._checkpoint, self._failed = None, None, False
         super().setup_environment()
+        if self.device_mesh is not None:
+            self.lightning_module._device_mesh = self.device_mesh
 
     def _shard_once(self) -> None:
         if self.engine is None:
@@ -53,7 +55,7 @@ class TrainerMixin(CommonMixin):
     def _apply_config(self, trainer: Any) -> None:
         config, script = self.zero_config, "the Trainer"
         steps = trainer.accumulate_grad_batches if trainer.accumulate_grad_batches != 1 else None
-        steps = adapter.accumulation(config, self.world_size, steps, None, script) or 1
+        steps = adapter.accumulation(config, self._batches_at_once, steps, None, script) or 1
         clip = adapter.agreed(
             "Gradient clipping", config.gradient_clipping, config.source, trainer.gradient_clip_val, script
         )

@@ -5,11 +5,11 @@ It is internal to plain-zero, so these names may change. An adapter has no colle
     settings      make_config, for_engine, agreed, accumulation, model_state
                   `deepspeed_files` has what a DeepSpeed config describes
     building      shard_while_loading, expect_sharded_init, is_in_shards, gather_for_workers, after_import
-    training      engine_of, add_optimizer, empty_loss, join, meet, detach_if_room
+    training      engine_of, add_optimizer, empty_loss, join, meet, detach_if_room, require_sharding_before_training
     in backward   multiply_gradients, backward_id, at_end_of_backward
     parameters    master_of, set_master, optimizer_state_of, set_optimizer_state, broadcast_weights, of_every_rank,
                   keeping_gathered
-    saving        stored_state_dict, full_state_dict, copier, snapshot, wait_for_saves, random_state
+    saving        stored_state_dict, full_state_dict, joined_state_dict, copier, snapshot, wait_for_saves, random_state
     loading       is_checkpoint, holds_checkpoint, is_deepspeeds, open_checkpoint, set_random_state
     unsharded     read_alone, read_weights, with_base
 """
@@ -24,9 +24,11 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from . import _settings as deepspeed_files
+from ._base.errors import ZeroError
 from ._base.imports import after_import
 from ._base.torch_autograd import at_end_of_backward, backward_id
 from ._checkpoint.format import is_checkpoint
@@ -34,6 +36,7 @@ from ._checkpoint.load import Checkpoint
 from ._checkpoint.locate import holds_checkpoint, is_deepspeeds
 from ._checkpoint.snapshot import Snapshot
 from ._checkpoint.unsharded import read_alone, read_weights, with_base
+from ._hooks import Hook
 from ._model.building import expect as expect_sharded_init
 from ._model.estimate import model_state
 from ._model.parameter_access import (
@@ -53,6 +56,7 @@ from ._optim.sharded_optimizer import CONVERTED
 from ._params import init_shards
 from ._params.exact import whole_state_dict
 from ._params.model_params import models_of
+from ._params.split import even_numel
 from ._settings._sections import Sections
 from ._storage import machine
 from .config import ZeroConfig
@@ -62,10 +66,11 @@ __all__ = [
     "Checkpoint", "Snapshot", "accumulation", "add_optimizer", "after_import", "agreed", "at_end_of_backward",
     "backward_id", "broadcast_weights", "copier", "deepspeed_files", "detach_if_room", "empty_loss", "engine_of",
     "expect_sharded_init", "for_engine", "full_state_dict", "gather_for_workers", "holds_checkpoint", "is_checkpoint",
-    "is_deepspeeds", "is_in_shards", "join", "keeping_gathered", "make_config", "master_of", "meet", "model_state",
-    "multiply_gradients", "of_every_rank", "open_checkpoint", "optimizer_state_of", "random_state", "read_alone",
-    "read_weights", "set_master", "set_optimizer_state", "set_random_state", "shard_while_loading", "snapshot",
-    "stored_state_dict", "wait_for_saves", "with_base",
+    "is_deepspeeds", "is_in_shards", "join", "joined_state_dict", "keeping_gathered", "make_config", "master_of",
+    "meet", "model_state", "multiply_gradients", "of_every_rank", "open_checkpoint", "optimizer_state_of",
+    "random_state", "read_alone", "read_weights", "require_sharding_before_training", "set_master",
+    "set_optimizer_state", "set_random_state", "shard_while_loading", "snapshot", "stored_state_dict",
+    "wait_for_saves", "with_base",
 ]  # fmt: skip
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -146,6 +151,18 @@ def add_optimizer(optimizer: Optimizer) -> None:
             Engine(sharded_model_of(model)).add_optimizer(optimizer)
 
 
+def require_sharding_before_training(model: nn.Module, error: str) -> None:
+    """Until the model has been sharded, a forward that builds a graph raises `error`."""
+
+    def check(module: nn.Module, args: tuple) -> None:
+        if models_of(module.parameters()):
+            handle.remove()
+        elif torch.is_grad_enabled() and module.training:
+            raise ZeroError(error)
+
+    handle = model.register_forward_pre_hook(Hook(check))
+
+
 class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, param: Tensor) -> Tensor:
@@ -183,7 +200,7 @@ def multiply_gradients(engine: Engine, factor: Callable[[], float]) -> None:
 
 def detach_if_room(engine: Engine, device: torch.device) -> bool:
     """Gives users a plain model back after training, unless it is one that only fits sharded. Every rank calls it."""
-    size = sum(param.numel() * 4 for param in engine.model.parameters())
+    size = sum(even_numel(param) * 4 for param in engine.model.parameters())
     coordinator = engine._services.coordinator
     fits = all(coordinator.meet("the end of training", machine.has_room(size, device)))
     if fits and engine.attached:  # One that has never been whole need not become so just to be saved.
@@ -203,6 +220,16 @@ def stored_state_dict(
     """
     spill = None if folder is None else spill_for(model, folder)
     return whole_state_dict(model, keep, as_stored=True, wanted=wanted, spill=spill)
+
+
+def joined_state_dict(model: nn.Module, keep: bool) -> dict[str, Any]:
+    """Of a model that has DTensors and is not sharded, with those whole. Every rank calls it."""
+    state = {}
+    for name, value in model.state_dict().items():
+        whole = value.full_tensor() if isinstance(value, DTensor) else value
+        if keep:
+            state[name] = whole.cpu() if isinstance(whole, Tensor) else whole
+    return state
 
 
 def copier(model: nn.Module, folder: str | os.PathLike) -> Callable[[Tensor], Tensor]:

@@ -29,7 +29,7 @@ def _is_usable_mesh(mesh: DeviceMesh | tuple[int, int] | None) -> bool:
     if isinstance(mesh, tuple):
         replicas, shards = mesh
         return shards > 0 and (replicas > 0 or replicas == -1)
-    return mesh is None or mesh.ndim <= 2
+    return mesh is None or mesh.ndim <= 2 or mesh.mesh_dim_names is not None
 
 
 _Flag = Annotated[bool, "True or False"]
@@ -44,7 +44,7 @@ _Group = Annotated[dist.ProcessGroup | None, "None or a process group that this 
 _Mesh = Annotated[
     DeviceMesh | tuple[int, int] | None,
     Predicate(_is_usable_mesh),
-    "None, a DeviceMesh of one or two dimensions, or (replicas, shards)",
+    "None, a DeviceMesh of one or two dimensions or with names for them, or (replicas, shards)",
 ]
 
 

@@ -15,7 +15,7 @@ from ._model import admission, building, preparation, room, whole_weights
 from ._model.memory import Memory
 from ._model.services import services_for
 from ._model.sharded_model import ShardedModel
-from ._optim.kinds import sharding_of
+from ._optim.kinds import refuse_split_tensors
 from ._optim.sharded_optimizer import CONVERTED
 from ._params.exact import whole_state_dict
 from ._params.model_params import models_of
@@ -44,9 +44,10 @@ def shard(
     admission.check(model, config)
     device = preparation.target_device(model, config)
     services = services_for(config, device or next(model.parameters(), torch.empty(0)).device)
+    admission.check_dtensors(model, config, services.comm)
     services.comm.set_timeout(config.timeout)
     for optimizer in optimizers:
-        sharding_of(optimizer, services.comm.world)
+        refuse_split_tensors(optimizer, services.comm.world)
     preparation.require_one_mesh(model, services)
     store = room.require(model, config, services, optimizers)
 

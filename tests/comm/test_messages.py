@@ -58,15 +58,6 @@ def test_different_and_long_messages_reach_all(world):
     assert Network(world).on_all(lambda rank, each: each.exchange(messages[rank], TIMEOUT)) == [messages] * world
 
 
-@pytest.mark.parametrize("ahead", [{0}, {3, 4}, {0, 1, 2, 3, 5, 6}, set(range(7))])
-def test_all_learn_that_a_rank_went_ahead_and_the_next_exchange_is_whole(ahead):
-    def call(rank, each):
-        first = each.go_ahead(TIMEOUT) if rank in ahead else each.exchange("long" * 1000, TIMEOUT)
-        return first, each.exchange(rank, TIMEOUT)
-
-    assert Network(7).on_all(call) == [(None, list(range(7)))] * 7
-
-
 def test_ranks_that_never_hear_from_a_lost_one_raise_too():
     network = Network(12)
     network.dead.add(5)

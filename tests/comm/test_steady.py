@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 
 import zero_kernels
-from tests.support.harness import compare, started
+from tests.support.harness import Run, assert_same, compare, settings_for, started
 from tests.support.probes import exchanges
 from tests.support.ranks import DEVICE
 from zero_core import ZeroError
@@ -40,7 +40,7 @@ def test_a_steady_step_blocks_in_three_rounds(stage, dtype):
     for _ in range(6):
         with exchanges() as made:
             plain_step(run, model, optimizer)
-    assert made == ["go_ahead"] * (stage - 1) + ["exchange"] * 3
+    assert made == ["start_exchange"] * (stage - 1) + ["exchange"] * 3
 
 
 def train(run, act, place, zeroes_after_forward=False):
@@ -108,6 +108,18 @@ def test_a_rank_that_is_behind_on_a_mesh(stage):
     compare(lambda run: train(run, on_last_rank(reads_state), "before zeroing", True), stage, device_mesh=(2, 2))
 
 
+@pytest.mark.ranks(3)
+@STAGES
+@pytest.mark.parametrize("place", PLACES[:3])
+def test_a_rank_that_acts_alone_changes_no_bit_of_the_result(stage, place):
+    def records(act):
+        torch.manual_seed(0)
+        train(run := Run(settings_for(stage)), act, place)
+        return run.records[-3:]
+
+    assert_same(records(on_last_rank(reads_state)), records(lambda *_: None), 0)
+
+
 def passes_a_message(run):
     token = torch.ones(1, device=DEVICE)
     if run.rank < 2:
@@ -167,7 +179,7 @@ def test_after_a_rank_has_had_to_follow_nobody_goes_ahead_for_a_while():
             optimizer.state_dict()
         with exchanges() as made:
             plain_step(run, model, optimizer)
-        went_ahead.append("go_ahead" in made)
+        went_ahead.append("start_exchange" in made)
     assert went_ahead[4] and not any(went_ahead[6:60]) and went_ahead[-1]
 
 

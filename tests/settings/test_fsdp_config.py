@@ -90,7 +90,9 @@ def test_it_says_what_it_made_of_the_file(launched, capsys):
 @pytest.mark.parametrize(
     ("tree", "message"),
     [
-        ({"parallelism_config": {"parallelism_config_cp_size": 2}}, "parallelism_config_cp_size is 2"),
+        ({"parallelism_config": {"parallelism_config_sp_size": 2}}, "sequence parallelism. Use cp_size"),
+        ({"parallelism_config": {"parallelism_config_tp_size": 3}}, r"\(tp_size 3\) must multiply to 4 processes"),
+        ({"parallelism_config": {"parallelism_config_tp_size": "two"}}, "tp_size must be a whole number"),
         ({"parallelism_config": {"parallelism_config_dp_replicate_size": 3}}, "4 processes cannot hold 3 replicas"),
         ({"fsdp_config": {"fsdp_ignored_modules": "vision.*"}}, "fsdp_ignored_modules is not supported"),
         ({"fsdp_config": {"fsdp_sharding_strategy": "FULL"}}, "fsdp_sharding_strategy must be .*FULL_SHARD"),

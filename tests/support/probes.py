@@ -8,7 +8,7 @@ import torch
 
 import zero_core
 from tests.support.ranks import DEVICE
-from zero_core._comm.messages import Messenger
+from zero_core._comm.communicator import Communicator
 from zero_core._model.services import services_for
 
 
@@ -29,12 +29,12 @@ def warnings_of(function):
 
 @contextlib.contextmanager
 def exchanges():
-    """The kinds of those that this rank makes in here: "exchange" blocks, and "go_ahead" does not."""
+    """The kinds of those that this rank makes in here: "exchange" blocks, and "start_exchange" does not."""
     made = []
 
     def counted(name):
-        stock = getattr(Messenger, name)
-        return mock.patch.object(Messenger, name, lambda *args: (made.append(name), stock(*args))[1])
+        stock = getattr(Communicator, name)
+        return mock.patch.object(Communicator, name, lambda *args: (made.append(name), stock(*args))[1])
 
-    with counted("exchange"), counted("go_ahead"):
+    with counted("exchange"), counted("start_exchange"):
         yield made

@@ -76,3 +76,8 @@ def load_state_dict(model: nn.Module, state: Any) -> None:
     load(model, dict(state), "")
     if errors:
         raise RuntimeError(f"Error(s) in loading state_dict for {type(model).__name__}: {' '.join(errors)}")
+
+
+def parameter_table(module: Any) -> dict[str, Any]:
+    """To write to it calls no hook."""
+    return module._parameters

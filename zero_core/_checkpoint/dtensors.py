@@ -1,4 +1,4 @@
-"""Frozen DTensors. A checkpoint holds their whole values like any other weight's, so it does not depend on the mesh."""
+"""Frozen DTensors over other ranks than a tensor-parallel group, which are not sharded. They are saved whole."""
 
 from typing import Any
 

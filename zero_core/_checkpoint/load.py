@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 from .._base import torch_modules
 from .._base.errors import ZeroError, warn_once
 from .._comm.coordinator import Coordinator
-from . import dtensors, format, trees
+from .._params.model_params import locals_in_place
+from .._params.param import PARAMS
+from . import dtensors, format, slices, trees
 from . import optimizers as saved_optimizers
 from .from_deepspeed.files import read_small_file
 from .from_deepspeed.optimizers import fitted_schedule
@@ -116,7 +118,7 @@ class Checkpoint:
         mine = model.state_dict(keep_vars=True)
         saved = {plain_name(name): value for name, value in state.items()} | self._buffers.get(path, {})
         fitted = OrderedDict(
-            (name, dtensors.laid_out_like(value, name, saved[plain_name(name)]))
+            (name, _fitted(value, name, saved[plain_name(name)]))
             for name, value in mine.items()
             if plain_name(name) in saved
         )
@@ -125,7 +127,8 @@ class Checkpoint:
             if sharded.late_masters.lacking:  # Their optimizer may come after this, and must find every bit.
                 sharded.late_masters.want(mine[name] for name, value in fitted.items() if _is_wide(value))
                 sharded.refresh()
-        torch_modules.load_state_dict(model, fitted)
+        with locals_in_place(model.modules()):
+            torch_modules.load_state_dict(model, fitted)
         for name, param in _by_parameter(model, self._notes.get(path, {})).items():
             if name in saved:
                 saved_optimizers.load_weight(param, saved[name])
@@ -181,6 +184,13 @@ class Checkpoint:
         """A small file that a framework wrote beside DeepSpeed's. None if it is absent and not `required`."""
         with self._coordinator.comm.raising_on_all("Nothing was loaded"):
             return read_small_file(path, trusted) if required or path.exists() else None
+
+
+def _fitted(current: Any, name: str, saved: Any) -> Any:
+    zparam = PARAMS.get(id(current))
+    if zparam is None or zparam.split is None:
+        return dtensors.laid_out_like(current, name, saved)
+    return slices.slice_of(zparam, saved)
 
 
 def _by_parameter(model: nn.Module, notes: dict[str, Any]) -> dict[str, Tensor]:

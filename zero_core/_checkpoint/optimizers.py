@@ -13,6 +13,7 @@ from .._params.param import PARAMS
 from .from_deepspeed.optimizers import Misfit, fitted
 from .names import parameter_names, some
 from .read import Stored
+from .slices import slice_of
 
 _OUR_KEYS = ("class", "built_with", "loose", "deepspeed", "masters", "by_position")
 
@@ -67,6 +68,7 @@ def load_weight(param: Tensor, value: Tensor) -> None:
     """Into the master too, at full precision."""
     with torch.no_grad():
         if zparam := PARAMS.get(id(param)):
+            param, value = (zparam.param, slice_of(zparam, value)) if zparam.split else (param, value)
             zparam.before_load(value)
         param.copy_(value)
 

@@ -24,10 +24,11 @@ from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
 from .._grads.local_shard import LocalShard
 from .._grads.registry import ShardRegistry
-from .._params.param import PARAMS
+from .._params.param import PARAMS, ZeroParam
 from .._storage.layout import length
 from . import dtensors, format, weights
 from .folder import Destination
+from .slices import LazySplit, Slices, SplitName, is_split, layout_of
 from .write import Chunk, manifest_of, on_cpu, pickled, take_out_tensors, whole_layout, write_files
 
 _thread = ThreadPoolExecutor(1, "plain-zero-save")  # Python waits for it at exit
@@ -60,6 +61,7 @@ class _Plan(NamedTuple):
     asynchronous: bool
     in_registry: dict[str, tuple | None]
     weight_names: dict[str, weights.WeightName]
+    split_names: dict[str, SplitName]
     dtypes: dict[str, torch.dtype]
     buffer_checksums: dict[str, dict[str, int]]
 
@@ -91,6 +93,7 @@ class Saver:
         self._coordinator = coordinator
         self._comm = coordinator.comm
         self._registry = registry
+        self.slices = Slices(coordinator, registry)
         self._serial = itertools.count()  # names the shards that all ranks make together for a save
         self._background_comm = Communicator.over(self._comm.groups.parent)
         self._job: _Job | None = None
@@ -105,6 +108,10 @@ class Saver:
             pending.result()
 
     def describe_weight(self, name: str, param: Tensor, last_read: dict) -> LocalShard:
+        if (zparam := PARAMS.get(id(param))) is not None and zparam.split is not None:
+            if zparam.split.pieces > 1:
+                return LazySplit(self.slices, zparam, None)
+            param = zparam.param
         if not isinstance(param, DTensor):
             return weights.LazyWeight(param, self._coordinator, self._registry, last_read)
         self._coordinator.meet("saving a model that has DTensors")
@@ -114,9 +121,8 @@ class Saver:
 
     def fingerprints(self, tensors: dict[str, Tensor]) -> dict[str, int]:
         """The same in any layout. One rank alone may ask."""
-        zparams = {
-            name: PARAMS.get(id(tensor)) for name, tensor in tensors.items() if not torch_tensors.is_wrapper(tensor)
-        }
+        zparams = {name: PARAMS.get(id(tensor)) for name, tensor in tensors.items()}
+        zparams = {name: z for name, z in zparams.items() if z and not torch_tensors.is_wrapper(z.param)}
         ids = {name: zparam.id for name, zparam in zparams.items() if zparam and self._coordinator.knows(zparam)}
         sums = self._coordinator.request(Phase.READ, self._fingerprints, tuple(ids.values())) if ids else []
         found = dict(zip(ids, sums))
@@ -128,9 +134,16 @@ class Saver:
 
     def _fingerprints(self, zparam_ids: tuple[int, ...]) -> list[int]:
         """A request."""
-        shares = (weights.own_share(self._coordinator.find(key), self._comm) for key in zparam_ids)
-        mine = [format.fingerprint(share.values(), share.span.start) for share in shares]
+        mine = [self._own_fingerprint(self._coordinator.find(key)) for key in zparam_ids]
         return [sum(parts) % 2**64 for parts in zip(*self._comm.shards.exchange(mine))]
+
+    def _own_fingerprint(self, zparam: ZeroParam) -> int:
+        if is_split(zparam):
+            whole, shards = self.slices.whole(zparam.id, ()), self._comm.shards
+            span = layout_of(whole, shards.rank, shards.world).owned
+            return format.fingerprint(whole.reshape(-1)[span], span.start)
+        share = weights.own_share(zparam, self._comm)
+        return format.fingerprint(share.values(), share.span.start)
 
     def save(
         self, folder: Path, shared: Any, own: Any, buffers: dict[str, dict[str, Tensor]], options: SaveOptions
@@ -168,9 +181,11 @@ class Saver:
         destination = plan.destination
         failure = f"Nothing was saved to {destination.folder}, and what was there is unchanged"
         shares = dict(zip(plan.weight_names, weights.shares(list(plan.weight_names.values()), lead, self._coordinator)))
+        split_shares = {key: self.slices.share(name) for key, name in plan.split_names.items()}
         with comm.raising_on_all(failure):
             objects = {f"rank{comm.rank}.pt": pickled(_own_objects(job, plan))}
             chunks = self._shared_chunks(plan, shares)
+            chunks += [Chunk(key, span, part.dtype, part.detach) for key, (span, part) in split_shares.items()]
             if job and comm.rank == lead:
                 if isinstance(job.skeleton, Exception):
                     raise job.skeleton
@@ -209,7 +224,7 @@ class Saver:
         return done
 
     def _shared_chunks(self, plan: _Plan, shares: dict[str, weights.Share | None]) -> list[Chunk]:
-        if self._comm.rank >= self._comm.shards.world:  # a checkpoint holds the first replica
+        if self._comm.replicas is not None and self._comm.replicas.rank:  # a checkpoint holds the first replica
             return []
         chunks = [Chunk(key, share.span, plan.dtypes[key], share.values) for key, share in shares.items() if share]
         for key, name in plan.in_registry.items():
@@ -239,11 +254,13 @@ class Saver:
 
 
 def _plan(job: _Job) -> _Plan:
-    in_registry, names = {}, {}
+    in_registry, names, split_names = {}, {}, {}
     for key, source in job.sources.items():
         if isinstance(source, weights.LazyWeight):
             if source.name is not None:
                 names[key] = source.name
+        elif isinstance(source, LazySplit):
+            split_names[key] = source.name
         elif isinstance(source, LocalShard):
             in_registry[key] = source.key
     dtypes = {key: job.sources[key].dtype for key in names}
@@ -251,7 +268,7 @@ def _plan(job: _Job) -> _Plan:
         path: {name: format.tensor_checksum(buffer) for name, buffer in buffers.items()}
         for path, buffers in job.buffers.items()
     }
-    return _Plan(Destination(job.folder), job.options.asynchronous, in_registry, names, dtypes, checksums)
+    return _Plan(Destination(job.folder), job.options.asynchronous, in_registry, names, split_names, dtypes, checksums)
 
 
 def _own_objects(job: _Job | None, plan: _Plan) -> dict[str, Any]:

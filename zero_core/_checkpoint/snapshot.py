@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 
 from .._base import torch_tensors
 from .._base.errors import ZeroError
+from .._base.torch_dtensors import local_of
 from .._grads.sharded_tensor import ShardedTensor
+from .._grads.split_tensor import SplitTensor
 from .._optim.sharded_optimizer import CONVERTED
 from .._params import init_shards
 from .._params.param import PARAMS
@@ -20,6 +22,7 @@ from . import format
 from .late_optimizers import WaitingState, hyperparameters
 from .names import parameter_names, plain_name, sharded_models_in
 from .save import SaveOptions, Saver
+from .slices import LazySplit, is_split
 
 
 class Snapshot:
@@ -52,10 +55,11 @@ class Snapshot:
         own = {name: value for name, value in state.items() if isinstance(value, Tensor) and value in buffers}
         frozen = [name for name, value in state.items() if isinstance(value, nn.Parameter) and not value.requires_grad]
         for name, value in list(state.items()):
-            if isinstance(value, DTensor):
+            zparam = PARAMS.get(id(value))
+            is_linked = zparam is not None and zparam.split is not None
+            if isinstance(value, DTensor) and not is_linked:
                 state[name] = self._weight(name, value)
-            elif isinstance(value, nn.Parameter) and not torch_tensors.is_wrapper(value):
-                zparam = PARAMS.get(id(value))
+            elif is_linked or (isinstance(value, nn.Parameter) and not torch_tensors.is_wrapper(value)):
                 if adapter_only and not (value.requires_grad or (zparam and zparam.trainable)):
                     base[plain_name(name)] = state.pop(name)
                 else:
@@ -75,8 +79,10 @@ class Snapshot:
         """Its state dict, with names in place of positions."""
         converted, (names, loose) = CONVERTED.get(id(optimizer)), parameter_names(optimizer, models)
         saved = optimizer.state_dict() if converted is None else converted.state.lazy_state_dict()
+        params = dict(enumerate(param for group in optimizer.param_groups for param in group["params"]))
+        states = {key: self._state(state, params.get(key)) for key, state in saved["state"].items()}
         return saved | {
-            "state": {names[key] if type(key) is int else key: state for key, state in saved["state"].items()},
+            "state": {names[key] if type(key) is int else key: state for key, state in states.items()},
             "param_groups": [
                 group | {"params": [names[i] for i in group["params"]]} for group in saved["param_groups"]
             ],
@@ -84,6 +90,18 @@ class Snapshot:
             "built_with": hyperparameters(optimizer.defaults),
             "loose": {name: self._weight(name, param) for name, param in loose.items()},
         }
+
+    def _state(self, state: Any, param: Tensor | None) -> Any:
+        """That of a DTensor parameter is saved whole."""
+        if (zparam := PARAMS.get(id(param))) is None or zparam.split is None:
+            return state
+
+        def whole(value: SplitTensor) -> Tensor:
+            if not is_split(zparam):
+                return local_of(value)
+            return ShardedTensor.over(LazySplit(self._saver.slices, zparam, value.shard), value.dtype)
+
+        return torch_tensors.tree_map_only(SplitTensor, whole, state)
 
     def save(
         self,

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -17,16 +18,13 @@ from .._base.errors import ZeroError
 from . import machines
 from .diagnosis import Diagnosis
 from .groups import PrivateGroups
+from .mesh import REPLICAS, SHARDS, SLICES, Mesh
 from .messages import Messenger
 from .threads import Background, wait_unless
 
 # torch 2.13 has renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-
-
-class WentAhead(ZeroError):
-    """An exchange has no result, because some rank has called `go_ahead` in its place."""
 
 
 class _Work(NamedTuple):
@@ -75,12 +73,15 @@ class _Grid(NamedTuple):
 class Communicator:
     """Links the ranks of a process group. With one rank nothing travels.
 
-    On a 2-D mesh, `shards` links the ranks that hold one copy of the model between them, and `replicas` links those
-    that hold the same shard. Otherwise `shards` is the communicator itself.
+    On a mesh, `shards` links the ranks that hold one copy of a tensor between them, and `replicas` links those that
+    hold the same shard. Otherwise `shards` is the communicator itself.
 
                  shards ->
         replicas   0  1  2
            |       3  4  5
+
+    Under tensor parallelism, `slices` links this rank's tensor-parallel group. For a tensor that is not split, those
+    are just more replicas. For one that is, `same_slice` takes the place of this communicator.
     """
 
     def __init__(self, groups: PrivateGroups, diagnosis: Diagnosis | None = None) -> None:
@@ -90,20 +91,38 @@ class Communicator:
         self.diagnosis = diagnosis or Diagnosis(groups.parent, self.rank, self.world)
         self.shards = self
         self.replicas: Communicator | None = None
+        self.slices: Communicator | None = None
+        self.same_slice = self
         self._grid: _Grid | None = None
-        self._given_up: Future | None = None  # an exchange that this rank has left before the others came to it
+        self._started: Future | None = None  # an exchange that this rank has not waited for
 
     @staticmethod
-    def over(group: dist.ProcessGroup | None, replicas: int = 1) -> "Communicator":
+    def over(group: dist.ProcessGroup | None, mesh: Mesh | None = None) -> "Communicator":
         ranks = [0] if group is None else dist.get_process_group_ranks(group)
         comm = Communicator(PrivateGroups(group, [ranks]))
-        if replicas > 1:
-            size = len(ranks) // replicas
-            rows = [ranks[start : start + size] for start in range(0, len(ranks), size)]
-            columns = [ranks[start::size] for start in range(size)]
-            comm.shards = Communicator(PrivateGroups(group, rows), comm.diagnosis)
-            comm.replicas = Communicator(PrivateGroups(group, columns), comm.diagnosis)
+        if mesh is None or set(mesh.roles) <= {SHARDS}:
+            return comm
+
+        def along(*roles: int) -> Communicator:
+            return Communicator(PrivateGroups(group, mesh.teams(ranks, *roles)), comm.diagnosis)
+
+        comm.shards, comm.replicas = along(SHARDS), along(REPLICAS, SLICES)
+        if SLICES in mesh.roles:
+            comm.slices, comm.same_slice = along(SLICES), comm.shards
+        if SLICES in mesh.roles and REPLICAS in mesh.roles:
+            comm.same_slice = along(REPLICAS, SHARDS)
+            comm.same_slice.shards, comm.same_slice.replicas = comm.shards, along(REPLICAS)
         return comm
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Tells apart the communicators over one process group. It is the same on all ranks."""
+        return str(zlib.crc32(repr((self.shards.groups.teams, self.same_slice.groups.teams)).encode()))
+
+    def differ_within_a_slice(self, by_rank: Sequence[Hashable]) -> bool:
+        """Whether any ranks that hold the same slices have different values."""
+        value_of = dict(zip(self.groups.ranks, by_rank))
+        return any(len({value_of[rank] for rank in team}) > 1 for team in self.same_slice.groups.teams)
 
     def find_machines(self) -> None:
         """All ranks call it."""
@@ -121,7 +140,8 @@ class Communicator:
 
     def all_groups(self) -> list[PrivateGroups]:
         grid = self.shards._grid
-        parts = (self, self.shards, self.replicas, grid and grid.within, grid and grid.across)
+        parts: tuple = (self, self.shards, self.replicas, self.slices, self.same_slice, self.same_slice.replicas)
+        parts += (grid and grid.within, grid and grid.across)
         return [part.groups for part in dict.fromkeys(parts) if part]
 
     def set_timeout(self, seconds: float) -> None:
@@ -147,38 +167,38 @@ class Communicator:
 
     # Python objects. They travel on the CPU, where waiting for them stalls no GPU.
 
-    def exchange(self, message: Any, gives_up: Callable[[], bool] | None = None) -> list[Any]:
-        """Every rank's message, by rank.
-
-        While it waits it asks `gives_up` now and then, and returns an empty list if that says so. The other ranks still
-        get this rank's message.
-        """
+    def exchange(self, message: Any) -> list[Any]:
+        """Every rank's message, by rank."""
         if self.world == 1 or self.groups.simulated:
             return [message] * self.world
-        self.finish_given_up()
+        if self._started is not None:  # Messages pair up by their order.
+            wait_unless(self._started, None)
+        with self.diagnosed():
+            return self._messenger.exchange(message, self._messages_timeout())
+
+    def start_exchange(self, message: Any) -> None:
+        """It runs on another thread, since this rank must pass on the others' messages whatever it does meanwhile."""
+        if self.groups.simulated:
+            self._started = Future()
+            self._started.set_result([message] * self.world)
+            return
         with self.diagnosed():
             exchange = functools.partial(self._messenger.exchange, message, self._messages_timeout())
-            if gives_up is None:
-                return _result(exchange())
-        # A rank that leaves must still pass on the others' messages, and gloo has no wait that can be broken off.
-        future = self._given_up = self._background.submit(exchange)
-        return future.result() if self.finish_given_up(gives_up) else []
+        self._started = self._background.submit(exchange)
 
-    def finish_given_up(self, gives_up: Callable[[], bool] | None = None) -> bool:
-        """False if that exchange is given up again."""
-        if (future := self._given_up) is not None:
-            if not wait_unless(future, gives_up):
-                return False
-            self._given_up = None
-            with self.diagnosed():
-                _result(future.result())
-        return True
+    @property
+    def has_started(self) -> bool:
+        return self._started is not None
 
-    def go_ahead(self) -> None:
-        """In place of an exchange, and without waiting. Ranks that do call `exchange` get `WentAhead`."""
-        if not self.groups.simulated:
-            with self.diagnosed():
-                self._messenger.go_ahead(self._messages_timeout())
+    def finish_exchange(self, gives_up: Callable[[], bool] | None = None) -> list[Any] | None:
+        """While it waits it asks `gives_up` now and then. None if that said so; it can then be called again."""
+        future = self._started
+        assert future is not None
+        if not wait_unless(future, gives_up):
+            return None
+        self._started = None
+        with self.diagnosed():
+            return future.result()
 
     @functools.cached_property
     def _messenger(self) -> Messenger:
@@ -308,12 +328,6 @@ class Communicator:
         sizes = list(incoming), [tensor.numel() for tensor in outgoing]
         self._launch(dist.all_to_all_single, received, sent, *sizes, self._group_for(sent)).wait()
         return received.split(list(incoming))
-
-
-def _result(messages: list[Any] | None) -> list[Any]:
-    if messages is None:
-        raise WentAhead("Another rank has gone on to its next step, perhaps after an error that it alone caught.")
-    return messages
 
 
 def _bytes(tensor: Tensor) -> Tensor:

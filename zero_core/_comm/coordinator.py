@@ -22,7 +22,8 @@ from typing import Any, NamedTuple
 
 from .._base.errors import ZeroError
 from .._base.modes import internal, profiled
-from .communicator import Communicator, WentAhead
+from .._base.torch_autograd import in_backward
+from .communicator import Communicator
 from .replay import Replay, Step
 from .requests import Phase, Request
 from .rounds import Message, Round
@@ -46,7 +47,7 @@ class Coordinator:
         self.comm = comm
         self.rounds = 0
         self.alike = False  # whether all ranks came to the last round with the same request and summary
-        self.is_behind = False  # whether this rank is serving a backward that the others began before it got there
+        self.peers_may_be_busy = True  # until the first tensor-parallel collective after a backward or a meeting
         self.failure: str | None = None  # All ranks raise it in their next round, unless each has one.
         self.last_meeting = 0  # orders this process's coordinators alike on all the ranks that they share
         self.unfenced = Unfenced(comm)
@@ -56,6 +57,7 @@ class Coordinator:
         self._targets: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._replay = Replay(self._targets.get)
         self._postponed: _Postponed | None = None
+        self._went_ahead = False  # and has yet to read the answers
 
     def register(self, target: Any) -> int:
         """An id by which ranks name `target` to each other. All ranks register their objects in the same order."""
@@ -112,6 +114,12 @@ class Coordinator:
         else:
             self.wait_at(Phase.FORWARD_END, "the end of forward")
 
+    def expect_request_for(self, target: Any) -> None:
+        """A backward has begun. If it is the usual one, its first round can travel while gradients are computed."""
+        if self.comm.world > 1 and not self.comm.has_started and (first := self._replay.expected_start(target.id)):
+            with self.turn:
+                self._try_going_ahead(first)
+
     def catch_up(self) -> None:
         """Makes the wait that was postponed, if any."""
         if self._postponed is not None:
@@ -129,6 +137,14 @@ class Coordinator:
             if replay.unasked_until is not None:
                 replay.disturbed = True
                 self.wait_at(replay.unasked_until, "before a collective, send or recv of the program's own")
+            self._wait_for_tensor_parallel_peers()
+
+    def _wait_for_tensor_parallel_peers(self) -> None:
+        """Their collectives are not fenced. But before the first of a forward, a peer may be saving or reading."""
+        if self.comm.slices is not None and self.peers_may_be_busy and not in_backward():
+            self.peers_may_be_busy = False
+            if not self._replay.is_under_way:  # All ranks began that together.
+                self.wait_at(Phase.FORWARD_START, "before a tensor-parallel collective")
 
     def meet(self, label: str, note: Any = None, joinable: int = 0, summary: Summary | None = None) -> list[Any]:
         """Returns each rank's `note` once all are at `label`. Until the next request they may communicate directly.
@@ -175,9 +191,10 @@ class Coordinator:
     def _serve_until(self, mine: Request, note: Any, position: Position | None, summary: Summary | None) -> Any:
         """Returns the result of this rank's request, or the round that ended its wait."""
         while True:
-            while step := self._replay.next_step(mine):
-                result = self._carry_out_replayed(step, mine)
-                if step[0] == mine:
+            while step := self._next_replayed(mine):
+                request, target = step
+                result = _carry_out(getattr(target, request.method), request.args)
+                if request == mine:
                     return result
             if position is not None and self.unfenced.is_launched(position):
                 return None
@@ -193,31 +210,46 @@ class Coordinator:
             elif winner == mine or winner.phase == Phase.MEET:
                 return agreed
 
-    def _carry_out_replayed(self, step: Step, mine: Request) -> Any:
-        request, target = step
-        self.is_behind = mine.phase < request.phase and self._replay.unasked_until is not None
-        try:
-            return _carry_out(getattr(target, request.method), request.args)
-        finally:
-            self.is_behind = False
+    def _next_replayed(self, mine: Request) -> Step | None:
+        if self._went_ahead and self._replay.reduces_next:
+            self._finish_exchange(None)
+        return self._replay.next_step(mine)
+
+    def _finish_exchange(self, gives_up: Callable[[], bool] | None) -> Round | None:
+        """None if this rank gives up again, or if some rank has gone ahead."""
+        with profiled("agree"):
+            received = self.comm.finish_exchange(gives_up)
+        return None if received is None else self._unless_ahead(Round(received))
+
+    def _unless_ahead(self, agreed: Round) -> Round | None:
+        if agreed.went_ahead is None:
+            return agreed
+        if not self._went_ahead:
+            self._replay.begin_expected(self.find)
+        self._went_ahead = False
+        if not agreed.all_came_along():
+            self._replay.stop_before_reductions()
+        return None
 
     def _round(self, mine: Request, note: Any, position: Position | None, summary: Summary | None) -> Round | None:
         """None if nothing was agreed, because a rank has gone ahead, or has left for a foreign collective."""
         gives_up = None if position is None else functools.partial(self.unfenced.look_up, position, self.rounds + 1)
-        try:
-            if not self.comm.finish_given_up(gives_up):
+        if self.comm.has_started:
+            self._finish_exchange(gives_up)
+            if self.comm.has_started or self._replay.is_under_way:
                 return None
-            self.rounds += 1
-            if self._goes_ahead(mine):
-                return None
+        if self._try_going_ahead(mine):
+            return None
+        self.rounds += 1
+        message = self._message(mine, note, position, summary).packed()
+        if gives_up is None:
             with profiled("agree"):
-                received = self.comm.exchange(self._message(mine, note, position, summary).packed(), gives_up)
-        except WentAhead:
-            self._replay.begin_expected(mine, self.find)
+                agreed = self._unless_ahead(Round(self.comm.exchange(message)))
+        else:
+            self.comm.start_exchange(message)
+            agreed = self._finish_exchange(gives_up)
+        if agreed is None:
             return None
-        if not received:
-            return None
-        agreed = Round(received)
         messages = agreed.messages
         if self.unfenced.overtakes([m.unfenced for m in messages], [m.position for m in messages]):
             return None
@@ -227,6 +259,7 @@ class Coordinator:
             self._replay.after_round(agreed.passed, True, offers)
         self._replay.after_round(agreed.winner, agreed.unanimous, offers)
         self.alike, self.failure = agreed.alike, None
+        self.peers_may_be_busy |= agreed.winner.phase >= Phase.MICRO_END
         if self._postponed is not None and self._postponed.wait in (agreed.passed, agreed.winner):
             (_, then), self._postponed = self._postponed, None
             then()
@@ -236,15 +269,16 @@ class Coordinator:
             self.last_meeting = next(_meetings)
         return agreed
 
-    def _goes_ahead(self, mine: Request) -> bool:
+    def _try_going_ahead(self, first: Request) -> bool:
         after_forward = self._postponed is not None
         if self.failure or (self._postponed is not None and self._postponed.wait.phase != Phase.FORWARD_END):
             return False
-        if not self._replay.may_go_ahead(mine, after_forward):
+        if not self._replay.may_go_ahead(first, after_forward):
             return False
-        self.comm.go_ahead()
-        self._postponed = None
-        self._replay.begin_expected(mine, self.find)
+        self.rounds += 1
+        self._went_ahead, self._postponed = True, None
+        self.comm.start_exchange(self._message(first, None, None, None).packed())
+        self._replay.begin_expected(self.find)
         return True
 
     def _message(self, mine: Request, note: Any, position: Position | None, summary: Summary | None) -> Message:
@@ -257,6 +291,7 @@ class Coordinator:
             position=position,
             unfenced=self.unfenced.mine.copy(),
             failure=self.failure,
+            went_ahead=self._went_ahead,
         )
 
 

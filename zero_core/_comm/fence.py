@@ -75,6 +75,7 @@ class Fence:
             self._coordinator.last_meeting = -abs(self._coordinator.last_meeting)
 
     def start_of_forward(self) -> None:
+        self._coordinator.peers_may_be_busy = True
         self._waited_in_forward = False
 
     def before_collective(self, group: dist.ProcessGroup, name: str, blocking: bool) -> None:

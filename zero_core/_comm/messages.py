@@ -20,7 +20,6 @@ _FRAME_TAG, _REST_TAG = 0, 1
 
 class _Known(NamedTuple):
     senders: dict[bytes, int]  # by pickled message, a bit for each rank that sent it
-    went_ahead: bool = False
     error: str | None = None  # of a rank that has lost a peer, so that those who do not talk to that one raise too
 
 
@@ -34,38 +33,21 @@ class Messenger:
     def __init__(self, group: Any) -> None:
         self._backend, self._rank, self._world = torch_distributed.cpu_backend(group), group.rank(), group.size()
         self._distances = [2**hop for hop in range((self._world - 1).bit_length())]
-        self._unread: list[_Receipt] = []
-        self._sending: list[Any] = []
 
-    def exchange(self, message: Any, timeout: timedelta) -> list[Any] | None:
-        """Every rank's message, by rank; equal ones are one object. None if some rank called `go_ahead` instead."""
-        self._finish_last(timeout)
-        known = _Known({pickle.dumps(message): 1 << self._rank})
+    def exchange(self, message: Any, timeout: timedelta) -> list[Any]:
+        """Every rank's message, by rank. Equal ones are one object."""
+        known, sending = _Known({pickle.dumps(message): 1 << self._rank}), []
         for distance, receipt in zip(self._distances, self._expect_all()):
             try:
-                self._send(distance, known)
+                sending += self._send(distance, known)
                 known = _merged(known, self._read(receipt, timeout))
             except RuntimeError as error:
                 known = known._replace(error=known.error or str(error))
         if known.error is not None:
             raise RuntimeError(known.error)
-        if known.went_ahead:  # That rank takes the rest of a long message only at its next exchange.
-            return None
-        self._finish_last(timeout)
+        for work in sending:
+            work.wait(timeout)
         return _by_rank(known.senders, self._world)
-
-    def go_ahead(self, timeout: timedelta) -> None:
-        """Takes part in an exchange without waiting. Nothing need be passed on, since this news overrides all other."""
-        self._finish_last(timeout)
-        self._unread = self._expect_all()
-        for distance in self._distances:
-            self._send(distance, _Known({}, went_ahead=True))
-
-    def _finish_last(self, timeout: timedelta) -> None:
-        while self._unread:
-            self._read(self._unread.pop(), timeout)
-        while self._sending:
-            self._sending.pop().wait(timeout)
 
     def _expect_all(self) -> list[_Receipt]:
         """Gloo sends only once the receiver has asked, so asking for all hops at once saves a trip in each."""
@@ -75,12 +57,13 @@ class Messenger:
             receipts.append(_Receipt(source, frame, self._backend.recv(_tensors(frame), source, _FRAME_TAG)))
         return receipts
 
-    def _send(self, distance: int, known: _Known) -> None:
+    def _send(self, distance: int, known: _Known) -> list[Any]:
         target, body = (self._rank + distance) % self._world, pickle.dumps(tuple(known))
         data = bytearray(len(body).to_bytes(_HEADER) + body)
-        self._sending.append(self._backend.send(_tensors(data[:_FRAME].ljust(_FRAME)), target, _FRAME_TAG))
+        works = [self._backend.send(_tensors(data[:_FRAME].ljust(_FRAME)), target, _FRAME_TAG)]
         if len(data) > _FRAME:
-            self._sending.append(self._backend.send(_tensors(data[_FRAME:]), target, _REST_TAG))
+            works.append(self._backend.send(_tensors(data[_FRAME:]), target, _REST_TAG))
+        return works
 
     def _read(self, receipt: _Receipt, timeout: timedelta) -> _Known:
         source, data, work = receipt
@@ -98,7 +81,7 @@ def _tensors(data: bytearray) -> list[torch.Tensor]:
 
 def _merged(mine: _Known, theirs: _Known) -> _Known:
     senders = mine.senders | {body: ranks | mine.senders.get(body, 0) for body, ranks in theirs.senders.items()}
-    return _Known(senders, mine.went_ahead or theirs.went_ahead, mine.error or theirs.error)
+    return _Known(senders, mine.error or theirs.error)
 
 
 def _by_rank(senders: dict[bytes, int], world: int) -> list[Any]:

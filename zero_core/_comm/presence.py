@@ -20,7 +20,7 @@ def all_ranks_inside(comm: Communicator, name: str, patience: float) -> Iterator
     if comm.world == 1:
         yield True
         return
-    store, key = _store_of(comm), f"plain_zero/{name}/{comm.shards.world}"
+    store, key = _store_of(comm), f"plain_zero/{name}/{comm.name}"
     count, deadline, pause = store.add(key, 1), time.monotonic() + patience, _POLL
     try:
         while count < comm.world and time.monotonic() < deadline:

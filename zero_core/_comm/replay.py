@@ -6,11 +6,12 @@ rank that needs something else in the middle finishes the replay first, because 
 collectives already. What no rank wanted is dropped from the plan afterwards.
 
 A replay begins with a round in which all ranks ask for its first request. But all know which run came next the last
-time that they were at this point. A rank that wants just that one *goes ahead*: it says so, and does not wait for the
-answers. Any rank that wanted something else must then follow the whole run first. That is wasteful, so after it has
-happened, nobody goes ahead for a while.
+time that they were at this point. A rank that wants just that one *goes ahead*: it sends its message, and reads the
+answers only before the run's first reduction. If some rank wanted something else, that one has to serve the gathers
+up to there, and the replay ends. So all reductions still have every rank's gradients, and no rounding changes.
 """
 
+import itertools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 from .requests import Phase, Request
 
 REPLAYABLE = (Phase.FORWARD, Phase.BACKWARD)
-_CAUTION = 64  # runs that begin with a round, after one that would have been wrong to go ahead with
+_CAUTION = 64  # runs that begin with a round, after one that it was wrong to go ahead with
 
 Step = tuple[Request, Any]  # with its target, which is held so that it lives until it has been replayed
 
@@ -30,6 +31,7 @@ class Offer(NamedTuple):
     length: int  # of the plan that it would replay if its own request started a run
     unwanted: int  # a bit for each request of the current run that it only carried out for the others
     disturbed: bool  # whether the ranks had better not go ahead
+    catches_up: bool  # Its request is a gather that the others went ahead with, so they must not reduce without it.
 
 
 class _Point(NamedTuple):
@@ -69,6 +71,7 @@ class Replay:
         self.disturbed = False  # on this rank, since the last round
         # After ranks have gone ahead, one that is behind may be waiting with a request, until a round gets this far.
         self.unasked_until: Phase | None = None
+        self._served_early: set[Request] = set()
 
     def forget(self) -> None:
         self._plans.clear()
@@ -79,6 +82,10 @@ class Replay:
     def is_under_way(self) -> bool:
         return self._run is not None and bool(self._run.ahead)
 
+    @property
+    def reduces_next(self) -> bool:
+        return self._run is not None and bool(self._run.ahead) and not _is_gather(self._run.ahead[0])
+
     def next_step(self, mine: Request) -> Step | None:
         """What to carry out without a round, while a replay is under way."""
         run = self._run
@@ -87,16 +94,19 @@ class Replay:
         step = run.ahead.popleft()
         if step[0] != mine:
             run.unwanted |= 1 << len(run.done)
+            if self.unasked_until is not None and _is_gather(step):
+                self._served_early.add(step[0])
         run.done.append(step[0])
         return step
 
     # With a round
 
     def offer(self, mine: Request) -> Offer:
+        catches_up = mine in self._served_early
         if self._run is not None:
-            return Offer(0, self._run.unwanted, self.disturbed)
+            return Offer(0, self._run.unwanted, self.disturbed, catches_up)
         self._offered = self._steps((self._point.phase, mine))
-        return Offer(len(self._offered), 0, self.disturbed)
+        return Offer(len(self._offered), 0, self.disturbed, catches_up)
 
     def after_round(self, winner: Request, unanimous: bool, offers: list[Offer]) -> None:
         offered, self._offered, self.disturbed = self._offered, [], False
@@ -104,6 +114,8 @@ class Replay:
             self._caution = _CAUTION
         if self.unasked_until is not None and winner.phase >= self.unasked_until:
             self.unasked_until = None
+            self._served_early.clear()
+        self._served_early.discard(winner)
         if winner.phase not in REPLAYABLE:
             self._close_run(offers)
             self._point = _Point(winner.phase, winner.order)
@@ -146,9 +158,7 @@ class Replay:
         if self._caution or self.disturbed or run is None or first is None or first.phase != Phase.BACKWARD:
             return False
         plan = self._plans.get(run.key)
-        return (
-            run.done[0].phase == Phase.FORWARD and not run.unwanted and plan is not None and run.done == plan.requests
-        )
+        return run.key[1].phase == Phase.FORWARD and not run.unwanted and plan is not None and run.done == plan.requests
 
     def may_go_ahead(self, mine: Request, after_forward: bool) -> bool:
         """`after_forward` says that this rank has postponed its wait at the end of forward."""
@@ -158,13 +168,34 @@ class Replay:
         if not (self.expects_backward() if after_forward else self._run is None):
             return False
         # No rank is asked whether it still has the targets. It has, if they all belong to the model that this one uses.
-        models = {target.steady_model for _, target in self._steps(key)}
-        return len(models) == 1 and None not in models
+        return len({target.model for _, target in self._steps(key)}) == 1
 
-    def begin_expected(self, mine: Request, find: Callable[[int], Any]) -> None:
+    def expected_start(self, target: int) -> Request | None:
+        """The first request of the backward that comes next as a rule, if that has one for `target`."""
+        key = self._expected()
+        plan = self._plans.get(key) if self._run is None else None
+        if plan is None or key[1].phase != Phase.BACKWARD or all(each.target != target for each in plan.requests):
+            return None
+        return key[1]
+
+    def begin_expected(self, find: Callable[[int], Any]) -> None:
         """Some rank has gone ahead. This `find` raises if a target is gone."""
         key = self._expected()
         steps = deque((request, find(request.target)) for request in self._plans[key].requests)
+        if self._run is not None:
+            self._point = _FORWARD_END
         self._run = _Run(key, [], steps)
+        self._served_early.clear()
         self.unasked_until = Phase.FORWARD_END if steps[-1][0].phase == Phase.FORWARD else Phase.MICRO_END
-        self.disturbed |= mine != key[1]
+
+    def stop_before_reductions(self) -> None:
+        """Some rank did not want the run that others went ahead with."""
+        self._caution = _CAUTION
+        if (run := self._run) is not None:
+            run.ahead = deque(itertools.takewhile(_is_gather, run.ahead))
+            if not (run.done or run.ahead):
+                self._run = None
+
+
+def _is_gather(step: Step) -> bool:
+    return step[0].method == "gather"

@@ -14,15 +14,18 @@ class Phase(IntEnum):
     ACCESS = 4  # to a stage-3 weight outside forward and backward
     WRITE = 5  # to a stage-3 weight; it asks whether the other ranks wrote the same
     SAVE = 6  # comes before backward, or ranks that train on would finish theirs without the rank that saves
-    BACKWARD = 7
-    RELAYOUT = 8
-    MICRO_END = 9  # of a backward that others may repeat before this step's last: no_sync, autograd.grad
-    BACKWARD_END = 10
-    READ_GRAD = 11  # waits for ranks that run more backwards
-    NORM = 12
-    EDIT_GRAD = 13  # waits for ranks that still read the unedited gradients
-    MEET = 14  # every rank must ask for the same thing: step, barrier, load, a collective of the program's own
-    JOIN = 15  # this rank has run out of data, and takes part in the steps of those that have not
+    FORWARD_START = (
+        7  # under tensor parallelism, whose collectives would block on a peer that is doing any of the above
+    )
+    BACKWARD = 8
+    RELAYOUT = 9
+    MICRO_END = 10  # of a backward that others may repeat before this step's last: no_sync, autograd.grad
+    BACKWARD_END = 11
+    READ_GRAD = 12  # waits for ranks that run more backwards
+    NORM = 13
+    EDIT_GRAD = 14  # waits for ranks that still read the unedited gradients
+    MEET = 15  # every rank must ask for the same thing: step, barrier, load, a collective of the program's own
+    JOIN = 16  # this rank has run out of data, and takes part in the steps of those that have not
 
 
 class Request(NamedTuple):

@@ -19,6 +19,7 @@ class Message(NamedTuple):
     position: Position | None  # of the foreign collective that the rank waits before
     unfenced: dict[int, int]
     failure: str | None  # that the other ranks do not know of yet
+    went_ahead: bool  # with the run that begins with `request`, without waiting for this round
 
     def packed(self) -> tuple:
         """Plain tuples pickle shorter and faster."""
@@ -39,6 +40,8 @@ class Round:
         self._by_rank = list(map(unpacked.__getitem__, map(id, packed_by_rank)))
         self.messages = messages = list(unpacked.values())  # the lowest rank's first
 
+        self.went_ahead = next((message.request for message in messages if message.went_ahead), None)
+
         # A wait that every rank has postponed is over, since all have come to it. The round can then go on to their
         # requests, unless one would begin a run, for which their offers are out of date.
         self.passed = messages[0].postponed
@@ -46,12 +49,19 @@ class Round:
             self.passed = None
         requests = [self._request_in(message) for message in messages]
         self.winner = first(requests)
+        if self.winner.phase == Phase.BACKWARD:
+            catching_up = [each for each, message in zip(requests, messages) if message.offer.catches_up]
+            self.winner = min((each for each in catching_up if each.phase == Phase.BACKWARD), default=self.winner)
         self.unanimous = all(request == self.winner for request in requests)
         summaries = {message.summary for message in messages}
         self.alike = self.unanimous and len(summaries) == 1 and None not in summaries
 
     def _request_in(self, message: Message) -> Request:
         return message.request if self.passed else message.postponed or message.request
+
+    def all_came_along(self) -> bool:
+        """Whether the ranks that did not go ahead were about to ask for the same."""
+        return all(message.request == self.went_ahead for message in self.messages)
 
     def notes(self) -> list[Any]:
         """By rank. None for a rank that asked for something else than the winner."""

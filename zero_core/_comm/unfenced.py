@@ -67,4 +67,4 @@ class Unfenced:
             self._store.set(self._key(self._comm.rank), json.dumps([rounds, list(self.mine.items())]))
 
     def _key(self, rank: int) -> str:
-        return f"plain_zero/unfenced/{self._comm.shards.world}/{rank}"
+        return f"plain_zero/unfenced/{self._comm.name}/{rank}"

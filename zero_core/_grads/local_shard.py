@@ -85,6 +85,7 @@ class Norm(NamedTuple):
     order: float
     of_all: Tensor  # the norms that were taken together
     position: int
+    of_wholes: Tensor  # the same over all slices, for parameters that tensor parallelism has split
 
 
 class Offloaded(NamedTuple):

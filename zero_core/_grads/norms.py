@@ -15,6 +15,7 @@ from torch import Tensor
 import zero_kernels
 
 from .._base.errors import ZeroError, announce
+from .._comm.communicator import Communicator
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
 from .._params.model_params import ModelParams
@@ -137,9 +138,10 @@ class GradNorms:
         norms = zero_kernels.norms(tensors, factors, order).to(shards[0].device)
         if self._comm.shards.world > 1:
             norms = torch.linalg.vector_norm(self._comm.shards.stack(norms), order, dim=0)
+        of_wholes = norms if self._comm.slices is None else _over_slices(norms, shards, order, self._comm.slices)
         for position, shard in enumerate(shards):
-            shard.norm = Norm(order, norms, position)
-        return norms
+            shard.norm = Norm(order, norms, position, of_wholes)
+        return of_wholes
 
     def scale(self, shards: list[GradShard], factor: Tensor) -> None:
         """Multiplies each shard's `factor`, so that the update can apply it in its own pass."""
@@ -165,6 +167,13 @@ class GradNorms:
                 new = factor.to(shard.device, torch.float32)
                 products[key] = (new if shard.factor is None else shard.factor * new, shard.factor)
             shard.factor = products[key][0]
+
+
+def _over_slices(norms: Tensor, shards: Sequence[GradShard], order: float, slices: Communicator) -> Tensor:
+    """A slice that several ranks of the tensor-parallel group hold counts once."""
+    copies = [slices.world / PARAMS[shard.param_id].home.kind.pieces for shard in shards]
+    weights = torch.tensor(copies, dtype=norms.dtype, device="cpu").pow(-1 / order).to(norms.device, non_blocking=True)
+    return torch.linalg.vector_norm(slices.stack(norms), order, dim=0) * weights
 
 
 def _signature(factor: Tensor) -> str:

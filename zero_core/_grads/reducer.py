@@ -7,9 +7,6 @@
 A bucket is launched when all that it expects has come, when too many bytes wait, or at the end of backward. What comes
 later is one more contribution, so a wrong expectation costs only time.
 
-In a steady step, ranks may begin their reductions before a slower one has even zeroed its gradients. That rank sends
-zeros, and keeps its parts of the means aside until it has caught up.
-
 An adapter may give gradients a *factor*, such as the inverse of a loss scale. It is applied after the reduction and in
 fp32, since in 16 bits the product might vanish.
 """
@@ -52,7 +49,7 @@ class Staging:
 class _InFlight(NamedTuple):
     pending: Pending
     bucket: Bucket
-    shards: list[GradShard]  # empty while it is kept aside
+    shards: list[GradShard]
     first_dtype: torch.dtype  # in which the first gradient after zeroing is kept
     factor: float
 
@@ -62,13 +59,11 @@ class GradReducer:
         self, coordinator: Coordinator, spares: SpareGrads, offloads: Mapping[torch.device, GradOffload]
     ) -> None:
         self._coordinator = coordinator
-        self._comm = coordinator.comm
         self._spares = spares
         self._offloads = offloads
         self.staged: dict[Bucket, Staging] = {}
         self.serial = 0  # counts what all ranks have done to the gradients together
         self._in_flight: deque[_InFlight] = deque()
-        self._kept_aside: list[_InFlight] = []
         self._streams = PerDevice(ComputeStream)  # All work on one backward's gradients runs on one stream.
 
     def on_stream(self, device: torch.device) -> AbstractContextManager:
@@ -79,6 +74,7 @@ class GradReducer:
         bucket = first.home
         expected: dict[ZeroParam, ShardedTensor | None] = {}
         with internal():
+            self._coordinator.expect_request_for(bucket)
             self.flush(first.model.bucket_bytes)
             is_second_use = first in arrived  # of a block, whose other parameters will then come again too
             for zparam in bucket.members:
@@ -129,21 +125,15 @@ class GradReducer:
 
     def launch(self, bucket: Bucket[ZeroParam], in_sum_dtype: bool, factor: float) -> None:
         """Reduces what this rank has for the bucket, or zeros. All ranks call it, through `Bucket.reduce`."""
-        model, dtype = bucket.members[0].model, _travel_dtype(bucket, in_sum_dtype)
+        model, dtype = bucket.model, _travel_dtype(bucket, in_sum_dtype)
         with self.on_stream(bucket.kind.device):
             self._make_room(model.bucket_bytes)
-            shards: list[GradShard] = []
-            wholes: list[Tensor | None] = []
-            if not self._coordinator.is_behind:
-                self._take_in_kept_aside()
-                shards = self._shards_to_reduce(bucket)
-                wholes = self._take_staged(bucket, shards, in_sum_dtype, factor)
+            shards = self._shards_to_reduce(bucket)
+            wholes = self._take_staged(bucket, shards, in_sum_dtype, factor)
             flat = bucket.layout.join(wholes, dtype, bucket.kind.device)
-            pending = self._comm.reduce_scatter(flat, in_its_dtype=model.config.reduce_dtype is not None)
-            reduction = _InFlight(pending, bucket, shards, torch.promote_types(dtype, bucket.kind.dtype), factor)
-            self._in_flight.append(reduction)
-            if not shards:
-                self._kept_aside.append(reduction)
+            pending = bucket.comm.reduce_scatter(flat, in_its_dtype=model.config.reduce_dtype is not None)
+            first_dtype = torch.promote_types(dtype, bucket.kind.dtype)
+            self._in_flight.append(_InFlight(pending, bucket, shards, first_dtype, factor))
 
     def _shards_to_reduce(self, bucket: Bucket[ZeroParam]) -> list[GradShard]:
         self.serial += 1
@@ -166,14 +156,6 @@ class GradReducer:
             wholes.append(whole if staged_for is shard else None)  # Otherwise it has been zeroed since.
         return wholes
 
-    def _take_in_kept_aside(self) -> None:
-        kept_aside, self._kept_aside = self._kept_aside, []
-        for reduction in kept_aside:
-            reduction.shards.extend(self._shards_to_reduce(reduction.bucket))
-            if not any(reduction is flying for flying in self._in_flight):
-                with self.on_stream(reduction.bucket.kind.device):
-                    self._collect(reduction)
-
     def _make_room(self, bucket_bytes: float) -> None:
         """Beside the next reduction, one more of the usual size may be in flight."""
         flying = self._in_flight
@@ -185,8 +167,6 @@ class GradReducer:
     def _collect(self, reduction: _InFlight) -> None:
         pending, bucket, shards, first_dtype, factor = reduction
         mean = pending.wait()
-        if not shards:
-            return
         # A first gradient keeps its factor beside it, as it does that of a clip, and the update applies both.
         noted = None if factor == 1 else torch.full((), factor, dtype=torch.float32, device=mean.device)
         if bucket.kind.offloaded:
@@ -208,7 +188,6 @@ class GradReducer:
 
     def drain(self) -> None:
         """Finishes every reduction that is in flight. All ranks call it."""
-        self._take_in_kept_aside()
         while self._in_flight:
             with self.on_stream(self._in_flight[0].bucket.kind.device):
                 self._collect(self._in_flight.popleft())
@@ -220,4 +199,4 @@ def _travel_dtype(bucket: Bucket[ZeroParam], in_sum_dtype: bool) -> torch.dtype:
     kind = bucket.kind
     if in_sum_dtype or kind.sum_dtype != torch.float32:
         return kind.sum_dtype
-    return bucket.members[0].model.config.reduce_dtype or kind.dtype
+    return bucket.model.config.reduce_dtype or kind.dtype

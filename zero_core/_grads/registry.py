@@ -61,7 +61,7 @@ class ShardRegistry:
         for _, on_one_device in itertools.groupby(filter(None, shards), lambda shard: shard.device):
             sizes = ((shard, shard.layout.numel * shard.dtype.itemsize) for shard in on_one_device)
             for run in split_by_size(sizes, _SMALL):
-                gathered = self._small_wholes(run) if len(run) > 1 else [self._whole(run[0])]
+                gathered = self._small_wholes(run) if len(run) > 1 else [self.whole_of(run[0])]
                 wholes += [whole.to(device or None) for whole in gathered]
         return wholes
 
@@ -79,7 +79,8 @@ class ShardRegistry:
         by_shard = zip(shards, *parts_by_rank)
         return [shard.layout.shaped(_as_dtype(torch.cat(parts), shard.dtype)) for shard, *parts in by_shard]
 
-    def _whole(self, shard: LocalShard) -> Tensor:
+    def whole_of(self, shard: LocalShard) -> Tensor:
+        """All ranks call it."""
         layout = shard.layout
         elements = torch.empty(layout.numel, dtype=shard.dtype, device=shard.device)
         elements[layout.owned] = shard.values()

@@ -3,6 +3,7 @@
 Each takes the operator and its arguments, and returns NotImplemented for arguments that it cannot serve.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .._base import torch_tensors
 from .._base.torch_tensors import tree_leaves, tree_map_only
-from .local_shard import GradShard
+from .local_shard import GradShard, Norm
 from .sharded_tensor import ShardedTensor, edit_signature, run_on_copies, settled
 
 aten = torch.ops.aten
@@ -31,6 +32,15 @@ def _gradient_shards(tensors: Sequence[Any]) -> list[GradShard] | None:
 
 
 def _norms(op: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+    return _measured(tensors, ord, dtype, operator.attrgetter("of_all"))
+
+
+def whole_norms(tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | None = None) -> Any:
+    """Where a gradient is one slice under tensor parallelism, the norm is of all its slices."""
+    return _measured(tensors, ord, dtype, operator.attrgetter("of_wholes"))
+
+
+def _measured(tensors: Sequence[Any], ord: float, dtype: torch.dtype | None, kind: Callable[[Norm], Tensor]) -> Any:
     if ord <= 0 or (shards := _gradient_shards(tensors)) is None:
         return NotImplemented
     if not all(gradients.norms(own, float(ord)) for gradients, own in _by_process_group(shards).items()):
@@ -40,7 +50,7 @@ def _norms(op: Any, tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype |
         assert shard.norm is not None
         if shard.norm.of_all is not of_all or (shard.device is not device and shard.device != device):
             of_all, device = shard.norm.of_all, shard.device
-            copies = of_all.to(device, dtype, copy=True).unbind()  # The caller may write to its norms.
+            copies = kind(shard.norm).to(device, dtype, copy=True).unbind()  # The caller may write to its norms.
         norms.append(copies[shard.norm.position])
     return norms
 
@@ -75,7 +85,7 @@ def _unscale(op: Any, tensors: Sequence[Any], found_inf: Tensor, inv_scale: Tens
     if plain := [tensor for tensor in tensors if not isinstance(tensor, ShardedTensor)]:
         op(plain, found_inf, inv_scale)
     _scale(aten._foreach_mul_.Tensor, ours, inv_scale.reshape(()))
-    norms = _norms(op, ours)
+    norms = whole_norms(ours)
     if norms is NotImplemented:
         norms = [torch.linalg.vector_norm(tensor.float()) for tensor in ours]
     finite = bool(torch.stack(norms).isfinite().all())  # The scaler is about to wait for this anyway.

@@ -17,6 +17,7 @@ from torch import Tensor
 from .._base import torch_distributed, torch_tensors
 from .._base.modes import internal
 from .._base.torch_tensors import tree_leaves, tree_map_only
+from .._params.param import PARAMS
 from .local_shard import GradShard, LocalShard
 
 aten = torch.ops.aten
@@ -130,6 +131,8 @@ def edit_signature(name: str, shard: LocalShard, operands: list) -> str:
     if not isinstance(shard, GradShard):
         return name
     plain = [operand for operand in operands if not isinstance(operand, ShardedTensor)]
+    if (zparam := PARAMS.get(shard.param_id)) and zparam.split:  # Each slice rightly has operands of its own.
+        plain = [operand for operand in plain if not (isinstance(operand, Tensor) and operand.ndim)]
     return f"{name}{[operand.sum().item() if isinstance(operand, Tensor) else operand for operand in plain]}"
 
 

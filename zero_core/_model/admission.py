@@ -4,15 +4,19 @@ import itertools
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from .._base import torch_optim, torch_tensors
-from .._base.errors import ZeroError
+from .._base.errors import ZeroError, warn_once
+from .._comm.communicator import Communicator
 from .._optim.agreement import steps_in_backward_refusal
 from .._params import init_shards
 from .._params.param import PARAMS
 from .._stage3.units import find_units
 from .._storage.layout import dense_stride
 from ..config import ZeroConfig
+from .dtensors import can_link
 
 
 def check(model: nn.Module, config: ZeroConfig) -> None:
@@ -28,11 +32,25 @@ def check(model: nn.Module, config: ZeroConfig) -> None:
         if nn.parameter.is_lazy(tensor):
             raise ZeroError(f"{name} has no shape yet. Run one forward through the lazy modules before shard().")
         if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
-            refuse_unusual(name, tensor)
+            if not isinstance(tensor, DTensor):
+                refuse_unusual(name, tensor)
             if config.param_dtype not in (None, tensor.dtype) and torch_optim.steps_in_backward(tensor):
                 raise ZeroError(steps_in_backward_refusal(name))
     find_units(model, config)  # This checks the names in `units`.
     _refuse_shared_memory(model)
+
+
+def check_dtensors(model: nn.Module, config: ZeroConfig, comm: Communicator) -> None:
+    dtensors = {name: param for name, param in model.named_parameters() if isinstance(param, DTensor)}
+    for name, param in dtensors.items():
+        if param.requires_grad and not can_link(param, comm):
+            refuse_unusual(name, param)
+    is_part_of_mesh = isinstance(config.device_mesh, DeviceMesh) and config.device_mesh.size() < comm.world
+    if comm.slices is not None and is_part_of_mesh and not dtensors:
+        warn_once(
+            "this model has no DTensors, so it is taken to be the same along the mesh's other dimensions, and starts "
+            'from rank 0\'s values. If you split it by hand, pass process_group=mesh["dp"].get_group() instead.'
+        )
 
 
 def is_unusual(param: Tensor) -> bool:
@@ -41,10 +59,18 @@ def is_unusual(param: Tensor) -> bool:
 
 
 def refuse_unusual(name: str, param: Tensor) -> None:
+    if isinstance(param, DTensor) and param.is_meta:
+        raise ZeroError(f"{name} is a DTensor on the meta device. Call to_empty() and give it values before shard().")
+    if isinstance(param, DTensor):
+        raise ZeroError(
+            f"{name} is a trainable DTensor with the placements {param.placements} over the ranks "
+            f"{param.device_mesh.mesh.tolist()}, which are not a tensor-parallel group of device_mesh. Pass the "
+            'data-parallel part of its mesh, as in device_mesh=mesh["dp"]. Do not apply FSDP as well.'
+        )
     if is_unusual(param):
         raise ZeroError(
             f"{name} is a trainable {type(param).__name__} without dense memory of its own, which plain-zero cannot "
-            "shard. Freeze it, or train a plain nn.Parameter. Do not combine with FSDP or tensor parallelism."
+            "shard. Freeze it, or train a plain nn.Parameter."
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base import torch_modules
@@ -43,6 +44,8 @@ class _Watcher:
 
     def note(self, name: str, param: Any) -> None:
         if param is None or id(param) in PARAMS or nn.parameter.is_lazy(param) or param.is_meta:
+            return
+        if isinstance(param, DTensor):  # Tensor parallelism has split it already.
             return
         if not self.may_wait:
             self._bytes_left_whole += param.nbytes

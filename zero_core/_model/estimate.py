@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._params.split import even_numel
 from .._stage3.units import find_units, resident_limit
 from .._storage.layout import BATCH
 from .._storage.streams import PIPELINES
@@ -51,12 +52,12 @@ def model_state(
         is_castable = param.is_floating_point() and param.itemsize > 1
         weight_size = (config.param_dtype or param.dtype).itemsize if is_castable else param.itemsize
         master_size = max(param.itemsize, 4) if config.master_weights else weight_size
-        share = math.ceil(param.numel() / world)
+        share = math.ceil(even_numel(param) / world)
 
         shard_is_master = trains and is_released and not is_offloaded and master_size != weight_size
         if not shard_is_master:
             sizes["cpu" if is_streamed else "device", "weights"] += weight_size * (
-                share if is_released else param.numel()
+                share if is_released else even_numel(param)
             )
         if not trains:
             if param.itemsize > weight_size:  # The original values are kept, to be saved.
@@ -75,7 +76,7 @@ def working_memory(model: nn.Module, config: ZeroConfig, world: int) -> int:
     """A rough bound on the device's bytes that are in flight: gathered units, whole gradients, offloaded batches."""
 
     def size(params: Iterable[Tensor]) -> int:
-        return sum(param.numel() * (config.param_dtype or param.dtype).itemsize for param in params)
+        return sum(even_numel(param) * (config.param_dtype or param.dtype).itemsize for param in params)
 
     trained = [size([param]) for param in model.parameters() if param.requires_grad] or [0]
     units = [list(module.parameters(recurse=whole)) for module, whole in find_units(model, config)]

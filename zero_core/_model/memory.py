@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._base import torch_tensors
 from .._base.modes import internal
+from .._base.torch_dtensors import local_of
 from .._grads.grad_offload import GradOffload
 from .._grads.sharded_tensor import ShardedTensor
 from .._params.model_params import ModelParams
@@ -65,19 +66,19 @@ def _tensors(model: ModelParams, offloads: Mapping[torch.device, GradOffload]) -
             yield "weights", zparam.param
         yield from (("gradients", part) for part in _local_parts(zparam.param.grad))
         for converted in model.optimizers:
-            for value in torch_tensors.tree_leaves(converted.optimizer.state.get(zparam.param, {})):
+            for value in torch_tensors.tree_leaves(converted.optimizer.state.get(zparam.public, {})):
                 yield from (("optimizer", part) for part in _local_parts(value))
     yield from (("buffers", buffer) for buffer in model.module.buffers())
 
 
 def _local_parts(value: Any) -> tuple:
-    if isinstance(value, ShardedTensor):
+    if isinstance(local_of(value), ShardedTensor):
         return value.shard.local, getattr(value.shard, "unsent", None)
     return (value,)
 
 
 def optimizer_bytes(zparam: ZeroParam) -> int:
     """This rank's, for one parameter."""
-    states = [converted.optimizer.state.get(zparam.param, {}) for converted in zparam.model.optimizers]
+    states = [converted.optimizer.state.get(zparam.public, {}) for converted in zparam.model.optimizers]
     parts = (part for value in torch_tensors.tree_leaves(states) for part in _local_parts(value))
     return sum(part.nbytes for part in parts if isinstance(part, Tensor))

@@ -17,6 +17,7 @@ from .._params.bucket import Bucket, BucketKind
 from .._params.exact import exact_values
 from .._params.model_params import ModelParams
 from .._params.param import ZeroParam
+from .._params.split import even_numel, pieces_of
 from .._stage3.units import find_units, resident_limit, takes_hooks
 from .._stage3.unshard_manager import Unit, UnshardManager
 from .._storage import machine
@@ -57,7 +58,7 @@ class Placer:
         if arrivals.alike:
             self.was_never_whole = self._model.store.memory_is_short = True
             trained = {*self.trained, *(p for optimizer in self._model.optimizers for p in optimizer.params())}
-            idle = {z for z in arrivals.alike if z in trainable and z.param not in trained and z.param.itemsize == 2}
+            idle = {z for z in arrivals.alike if z in trainable and z.public not in trained and z.param.itemsize == 2}
             self._model.late_masters.lacking |= idle
         grads = {zparam: whole_gradient(zparam.param.grad) for zparam in zparams if zparam.param.grad is not None}
         by_kind: dict[BucketKind | None, list[ZeroParam]] = {}
@@ -76,7 +77,7 @@ class Placer:
         for kind, members in by_kind.items():
             assert kind is not None
             limit = self._model.bucket_bytes if kind.unit is None else float("inf")
-            for run in split_by_size(((z, z.param.numel() * kind.dtype.itemsize) for z in members), limit):
+            for run in split_by_size(((z, even_numel(z.public) * kind.dtype.itemsize) for z in members), limit):
                 self._make_bucket(kind, run, arrivals)
                 machine.note_freed(sum(zparam.param.nbytes for zparam in run))
 
@@ -89,7 +90,7 @@ class Placer:
         arrivals.gather(zparams)
         by_param = dict(exact_values(zparams))
         values = [by_param.pop(zparam) for zparam in zparams]
-        alike = arrivals.make_alike(zparams, values, kind.device)
+        alike = kind.pieces == 1 and arrivals.make_alike(zparams, values, kind.device)
         stream = self._copy_streams[kind.device].to_device if kind.streamed else None
         with machine.all_threads(kind.offloaded or kind.streamed):
             bucket = Bucket(
@@ -124,7 +125,7 @@ class Placer:
         config = self._model.config
         castable = self._castable(zparams) if cast and config.param_dtype else set()
         unit_modules = self._unit_modules()
-        in_cpu_memory = offloaded([zparam.param for zparam in self._model.zparams if zparam in trainable], config)
+        in_cpu_memory = offloaded([zparam.public for zparam in self._model.zparams if zparam in trainable], config)
         for zparam in zparams:
             param, trains = zparam.param, zparam in trainable
             if is_unusual(param):
@@ -133,15 +134,15 @@ class Placer:
                 continue
             dtype, master_dtype = self._dtypes(zparam, trains, zparam in castable)
             unit = None
-            if (module := unit_modules.get(param)) is not None:
+            if (module := unit_modules.get(zparam.public)) is not None:
                 unit = self.units.get(module) or self.units.setdefault(module, Unit(self._unshard))
             if not trains and unit is None and dtype == zparam.stored_dtype:
                 yield zparam, None
                 continue
-            is_offloaded = param in in_cpu_memory
+            is_offloaded = zparam.public in in_cpu_memory
             is_streamed = config.offload_params and unit is not None and (is_offloaded or not trains)
-            device = self._device_for(zparam)
-            yield zparam, BucketKind(device, dtype, master_dtype, trains, unit, is_offloaded, is_streamed)
+            device, pieces = self._device_for(zparam), pieces_of(zparam.public)
+            yield zparam, BucketKind(device, dtype, master_dtype, trains, unit, is_offloaded, is_streamed, pieces)
 
     def _dtypes(self, zparam: ZeroParam, trains: bool, castable: bool) -> tuple[torch.dtype, torch.dtype]:
         """To compute with, and of the master."""
@@ -183,7 +184,7 @@ class Placer:
             return set()
         modules = filter(_matches_its_buffers, self._model.module.modules())
         exempt = {param for module in modules for param in module.parameters()}
-        return {z for z in zparams if _is_plain_float(z.param) and not z.loose and z.param not in exempt}
+        return {z for z in zparams if _is_plain_float(z.param) and not z.loose and z.public not in exempt}
 
     def cast_new_params(self, dtype: torch.dtype) -> None:
         """A new layer must run before the ranks next meet and give it a bucket. This needs no communication."""
@@ -215,7 +216,7 @@ class Placer:
         value = value.to(self._device_for(zparam), zparam.stored_dtype)
         if value.stride() != dense_stride(value):
             value = value.contiguous()
-        self._comm.broadcast_(value)
+        (self._comm.same_slice if zparam.split and zparam.split.pieces > 1 else self._comm).broadcast_(value)
         zparam.leave(value)
         zparam.hook_autograd()
 
@@ -241,7 +242,9 @@ class Placer:
             if device is not None and param.device != device and not param.is_meta:
                 param.data = param.to(device).data
             param.grad = None if grad is None else grad.to(param.device, param.dtype)
-            if then is not None:
+            if zparam.split is not None:
+                zparam.split.unlink()
+            elif then is not None:
                 then(param)
                 if bucket is not None and zparam is bucket.members[-1] and not any(z.bucket for z in bucket.members):
                     bucket.weights.free()

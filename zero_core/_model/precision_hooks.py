@@ -53,6 +53,10 @@ def _before_load(model: ModelParams, module: nn.Module, state: dict, prefix: str
     for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
         value, zparam = state.get(prefix + name), PARAMS.get(id(param))
         init_shards.gather([value])
+        if zparam is not None and zparam.split and param is zparam.public and getattr(value, "shape", 0) == param.shape:
+            with internal():  # So a whole tensor loads too, as from `full_state_dict`.
+                value = zparam.split.cut(value)  # type: ignore[arg-type]
+                state[prefix + name] = zparam.split.wrap(value)
         is_dense = type(value) in (Tensor, nn.Parameter) or isinstance(value, OnDisk)
         if zparam is not None and is_dense and not value.is_meta:  # type: ignore[union-attr]
             with internal():

@@ -84,8 +84,10 @@ def predecessors(new: ShardedModel) -> list[ShardedModel]:
 def summary(config: ZeroConfig, comm: Communicator, optimizers: list[ShardedOptimizer]) -> str:
     """The line that rank 0 logs."""
     ranks = "1 rank" if comm.world == 1 else f"{comm.world} ranks"
-    if comm.replicas is not None:
-        ranks += f" ({comm.replicas.world} replicas)"
+    if comm.same_slice.replicas is not None:
+        ranks += f" ({comm.same_slice.replicas.world} replicas)"
+    if comm.slices is not None:
+        ranks += f", in tensor-parallel groups of {comm.slices.world}"
     settings = [f"stage {config.stage} on {ranks}"]
     if config.param_dtype is not None:
         settings.append(f"{str(config.param_dtype).removeprefix('torch.')} weights")

@@ -16,6 +16,8 @@ _LOADERS = {
     "diffusers.models.modeling_utils": ("ModelMixin", ("from_pretrained",)),
 }
 
+_SPLITTING = ("tp_plan", "tp_size", "distributed_config")
+
 _askers = WeakIdKeyDictionary()
 
 
@@ -52,6 +54,8 @@ def _sharding(load: Callable) -> Callable:
     def sharded_load(*args: Any, **kwargs: Any) -> Any:
         # Scripts load a model once more after `destroy_process_group()`, to merge or upload it.
         if (config := _current_settings()) is None or not (dist.is_initialized() or config.offload_path):
+            return load(*args, **kwargs)
+        if any(kwargs.get(name) is not None for name in _SPLITTING):  # Each rank then reads only its own slices.
             return load(*args, **kwargs)
         with building.sharding(config, as_rank_0=False):
             return load(*args, **kwargs)

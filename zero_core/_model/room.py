@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from .._base.errors import ZeroError
+from .._base.torch_dtensors import local_of
 from .._params import init_shards
 from .._params.model_params import models_of
 from .._params.param import PARAMS
@@ -61,7 +62,7 @@ def _held(model: nn.Module) -> Counter[str]:
     """By place, the bytes of this rank that it will reuse or free."""
     held = Counter[str]()
     for param in model.parameters():
-        own = part if (part := init_shards.part_of(param)) is not None else param
+        own = part if (part := init_shards.part_of(param)) is not None else local_of(param)
         if own.is_cpu and id(param) not in PARAMS:
             held["disk" if part is not None and disk.holds(part) else "cpu"] += own.nbytes
     for earlier in models_of(model.parameters()):

@@ -5,13 +5,13 @@ import weakref
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import Optimizer
 
 from .._base.errors import announce
 from .._checkpoint.load import Checkpoint
 from .._checkpoint.save import Saver
 from .._checkpoint.snapshot import Snapshot
+from .._comm import mesh
 from .._comm.communicator import Communicator
 from .._comm.coordinator import Coordinator
 from .._comm.fence import Fence
@@ -21,7 +21,7 @@ from .._grads.registry import ShardRegistry
 from .._optim.agreement import StepAgreement
 from .._optim.audit import Audit
 from .._optim.fused_adam import FusedAdam
-from .._optim.kinds import Sharding, sharding_of
+from .._optim.kinds import Sharding, refuse_split_tensors, sharding_of
 from .._optim.offloaded_update import OffloadedUpdate
 from .._optim.sharded_optimizer import CONVERTED, ShardedOptimizer
 from .._optim.state import OptimizerState
@@ -62,8 +62,8 @@ class Offloading:
 class Services:
     """Only this layer and those above it see this object. The lower ones are given its parts."""
 
-    def __init__(self, group: dist.ProcessGroup | None, replicas: int) -> None:
-        self.comm = Communicator.over(group, replicas)
+    def __init__(self, group: dist.ProcessGroup | None, layout: mesh.Mesh) -> None:
+        self.comm = Communicator.over(group, layout)
         self.coordinator = Coordinator(self.comm)
         self.registry = ShardRegistry(self.coordinator)
         self.offloading = Offloading()
@@ -92,6 +92,7 @@ class Services:
 
     def convert(self, optimizer: Optimizer, model: ModelParams) -> ShardedOptimizer:
         """Makes `optimizer` one of the model's. All ranks call it."""
+        refuse_split_tensors(optimizer, self.comm.world)
         self.gradients.settle()
         self.coordinator.meet(f"add_optimizer() of {type(optimizer).__name__}")
         converted = CONVERTED.get(id(optimizer)) or self._sharded_optimizer(optimizer)
@@ -149,7 +150,7 @@ class Services:
         return Checkpoint(folder, trusted, weights_alone, self.coordinator, self.saver)
 
 
-_services: dict[tuple[dist.ProcessGroup | None, int], Services] = {}
+_services: dict[tuple[dist.ProcessGroup | None, mesh.Mesh], Services] = {}
 
 
 def services_for(config: ZeroConfig, device: torch.device) -> Services:
@@ -158,7 +159,7 @@ def services_for(config: ZeroConfig, device: torch.device) -> Services:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     group = config.process_group or (dist.group.WORLD if dist.is_initialized() else None)
     ranks = [0] if group is None else dist.get_process_group_ranks(group)
-    key = (group, _replicas(config.device_mesh, ranks))
+    key = (group, mesh.read(config.device_mesh, ranks))
     if key not in _services:
         _services[key] = Services(*key)
     return _services[key]
@@ -170,17 +171,3 @@ def all_services() -> list[Services]:
         if not services.comm.groups.exist():
             del _services[key]
     return list(_services.values())
-
-
-def _replicas(mesh: DeviceMesh | tuple[int, int] | None, ranks: list[int]) -> int:
-    if isinstance(mesh, DeviceMesh):
-        if mesh.mesh.flatten().tolist() != ranks:
-            raise ValueError(
-                f"device_mesh holds the ranks {mesh.mesh.tolist()}, but it must hold all {len(ranks)} ranks of the "
-                "process group, in order. Make it with init_device_mesh(device_type, (replicas, shards))."
-            )
-        return len(ranks) // mesh.shape[-1]
-    replicas, shards = mesh or (1, len(ranks))
-    if len(ranks) % shards or replicas not in (-1, len(ranks) // shards):
-        raise ValueError(f"device_mesh={mesh} does not fit {len(ranks)} ranks: replicas x shards must be that number.")
-    return len(ranks) // shards

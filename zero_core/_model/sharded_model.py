@@ -21,11 +21,12 @@ from .._params import model_params
 from .._params.buffers import BufferBroadcast
 from .._params.model_params import ModelParams
 from .._params.param import PARAMS, ZeroParam
+from .._params.split import even_numel
 from .._stage3 import module_hooks
 from .._stage3.units import takes_hooks
 from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
-from . import meta_init, precision_hooks, save_pretrained
+from . import dtensors, meta_init, precision_hooks, save_pretrained
 from .auto_offload import AutoOffload
 from .memory import Memory, measure
 from .placement import Placer
@@ -59,9 +60,9 @@ class ShardedModel:
         self._unshard = services.unshard
         self.id = 0  # set by `attach`
         on_gradient = gradients.accumulator.on_gradient
-        self.params = ModelParams(
-            module, config, store, _bucket_bytes(module, config, device), on_gradient, self._ask_relayout
-        )
+        bucket_bytes, link = _bucket_bytes(module, config, device), functools.partial(dtensors.link, comm=self._comm)
+        join = services.saver.slices.request_weight
+        self.params = ModelParams(module, config, store, bucket_bytes, on_gradient, self._ask_relayout, link, join)
         streams = services.offloading.streams
         self.placer = Placer(self.params, device, self._coordinator, self._unshard, gradients.reducer, streams)
         self._casts_inputs = config.param_dtype is not None  # until the user casts the model
@@ -134,7 +135,7 @@ class ShardedModel:
         self._hooks.close()
         with internal():
             keeper = self.services.init_keeper
-            leaving = [zparam for zparam in model.zparams if zparam.param not in keep]
+            leaving = [zparam for zparam in model.zparams if zparam.public not in keep]
             keep_in_shards = functools.partial(keeper.add, store=OffloadStore(), rank_0_wins=None)
             self.placer.restore(leaving, device, keep_in_shards if lazily else None)
             if lazily:
@@ -142,7 +143,7 @@ class ShardedModel:
                 self._coordinator.meet("detach()")
             if device is not None:
                 torch_modules.map_buffers(model.module, lambda buffer: buffer.to(device))
-        model.zparams = [zparam for zparam in model.zparams if zparam.param in keep]
+        model.zparams = [zparam for zparam in model.zparams if zparam.public in keep]
         model.id = 0
         self.placer.forget()
         self.services.models.discard(model)
@@ -187,7 +188,7 @@ class ShardedModel:
         self._unshard.release_all()
         model.scan(search=True)
         changed = [zparam for zparam in model.zparams if not zparam.id or zparam.no_longer_fits()]
-        require_same("parameters", [f"{z.name} {list(z.param.shape)} {z.param.dtype}" for z in changed], self._comm)
+        require_same("parameters", [f"{z.name} {list(z.public.shape)} {z.param.dtype}" for z in changed], self._comm)
         new = {zparam for zparam in changed if not zparam.id}
         for zparam in changed:
             zparam.id = zparam.id or self._coordinator.register(zparam)
@@ -208,10 +209,10 @@ class ShardedModel:
         model = self.params
         to_train = [z.id for z in model.zparams if z.wants_training() and (z in new or not z.trainable)]
         to_train += [zparam.id for zparam in model.late_masters.wanted]
-        if {zparam.param for zparam in model.zparams if not zparam.loose}.difference(model.module.parameters()):
+        if {zparam.public for zparam in model.zparams if not zparam.loose}.difference(model.module.parameters()):
             model.live_optimizers()  # One that was dropped must not keep a replaced layer alive.
         members = model.members()
-        reports = self._comm.exchange((to_train, [z.id for z in model.zparams if z.param not in members]))
+        reports = self._comm.exchange((to_train, [z.id for z in model.zparams if z.public not in members]))
         unfrozen = {key for keys, _ in reports for key in keys}
         replaced = set.intersection(*(set(keys) for _, keys in reports))
         return {z for z in model.zparams if z.id in unfrozen}, {z for z in model.zparams if z.id in replaced}
@@ -238,6 +239,7 @@ class ShardedModel:
     def _install_hooks(self) -> None:
         model, root = self.params, self.params.module
         self._hooks.close()
+        dtensors.install(model, self._hooks)
         precision_hooks.install(model, self._comm.groups, self._hooks)
         if model.config.stage == 3:
             save_pretrained.install()
@@ -278,7 +280,7 @@ class ShardedModel:
 def _bucket_bytes(module: nn.Module, config: ZeroConfig, device: torch.device | None) -> float:
     """Even a small model gets several buckets, or nothing would overlap."""
     trained = [param for param in module.parameters() if param.requires_grad]
-    size = sum(param.numel() * (config.param_dtype or param.dtype).itemsize for param in trained)
+    size = sum(even_numel(param) * (config.param_dtype or param.dtype).itemsize for param in trained)
     on_gpu = device.type != "cpu" if device else any(not param.is_cpu for param in module.parameters())
     smallest = _SMALLEST_GPU_BUCKET if on_gpu else _SMALLEST_CPU_BUCKET
     return min(config.bucket_mb * 2**20, max(size / 8, smallest))

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._base import torch_tensors
 from .._base.errors import warn_once
 from .._base.modes import internal
+from .._base.torch_dtensors import local_of
 from .._base.torch_tensors import tree_leaves
 from .._grads.dot_grad import live_shard
 from .._grads.local_shard import GradShard, LocalShard
@@ -198,8 +199,8 @@ def _wake_shard(shard: LocalShard) -> None:
 
 
 def _optimizer_state(zparam: ZeroParam) -> list[Tensor]:
-    states = [converted.optimizer.state.get(zparam.param, {}) for converted in zparam.model.optimizers]
-    return [value for value in tree_leaves(states) if isinstance(value, Tensor)]
+    states = [converted.optimizer.state.get(zparam.public, {}) for converted in zparam.model.optimizers]
+    return [local_of(value) for value in tree_leaves(states) if isinstance(value, Tensor)]
 
 
 def _other_tensors(model: ModelParams) -> Iterator[Tensor]:

@@ -13,7 +13,7 @@ from .._base.modes import internal
 from .._checkpoint.names import plain_name
 from .._params import sleeping
 from .._params.bucket import Bucket
-from .._params.exact import exact_values
+from .._params.exact import exact_values, whole_values
 from .._params.param import PARAMS, ZeroParam
 from .admission import is_unusual
 from .placement import is_quantised
@@ -59,6 +59,8 @@ class _Reader:
     def read(self, tensor: Tensor) -> Tensor:
         zparam = PARAMS.get(id(tensor))
         with internal():
+            if zparam is not None and zparam.split is not None:
+                return next(whole_values([zparam]))[1].to(tensor.device, copy=True)
             if zparam is None or (bucket := zparam.bucket) is None:
                 return sleeping.values_of(tensor).to(tensor.device, copy=True)
             if bucket not in self._gathered:
@@ -111,8 +113,8 @@ def _merged(layer: Any, reader: _Reader) -> dict[str, Tensor]:
     """PEFT's own merge, on a plain copy of one layer."""
     copies: dict[int, Any] = {}
     for param in layer.parameters():
-        if not is_quantised(param) and not is_unusual(param):
-            zparam = PARAMS.get(id(param))
+        zparam = PARAMS.get(id(param))
+        if not is_quantised(param) and not is_unusual(zparam.param if zparam else param):
             value = reader.read(param).to(zparam.stored_dtype if zparam and zparam.bucket else param.dtype)
             copies[id(param)] = nn.Parameter(value, requires_grad=False)
     layer = copy.deepcopy(layer, copies)

@@ -84,7 +84,7 @@ class StepAgreement:
                 [bucket.id for bucket in {zparam.home for zparam in trainable} if bucket.writes.diverged],
             )
         label = f"step() of {type(self._state.optimizer).__name__} #{self._state.id}"
-        summary = None if note.diverged else functools.partial(self._summary, trainable)
+        summary = None if note.diverged or self._comm.slices else functools.partial(self._summary, trainable)
         return self._coordinator.meet(label, tuple(note), joinable, summary)
 
     def _summary(self, zparams: list[ZeroParam]) -> tuple | None:

@@ -4,6 +4,7 @@ Both show only in values on the device. Waiting for those would leave a GPU idle
 background and compared at the next step.
 """
 
+import itertools
 import warnings
 import zlib
 from typing import Any, NamedTuple
@@ -23,8 +24,16 @@ from .._storage.streams import Event
 class _Sample(NamedTuple):
     names: list[str]
     checksums: Tensor | None  # of the weights with those names
+    is_split: list[bool]  # whether each is one slice under tensor parallelism, and so differs between some ranks
     factors: Tensor | None
     copied: Event
+
+
+class _Report(NamedTuple):
+    weights: int = 0
+    split_weights: int = 0
+    factor_count: int = 0
+    factors: int = 0
 
 
 class Audit:
@@ -48,33 +57,38 @@ class Audit:
         else:
             self._due, self._on_its_way = None if previewed else self._on_its_way, _sample(buckets, factors)
 
-    def report(self) -> tuple[int, int, int]:
+    def report(self) -> tuple:
         """For `compare`, which takes those of all ranks."""
         return _report(self._due)
 
-    def compare(self, reports: list[tuple[int, int, int]]) -> bool:
+    def compare(self, received: list[tuple]) -> bool:
         """True if the weights differed."""
         due, self._due = self._due, None
-        factors = _values(due and due.factors)
-        counts = [count for _, count, _ in reports]  # a rank that skipped backward has clipped less often
-        if len({digest for _, count, digest in reports if count == max(counts)}) > 1:
+        reports, factors = [_Report(*each) for each in received], _values(due and due.factors)
+        most = max(report.factor_count for report in reports)  # a rank that skipped backward has clipped less often
+        if len({report.factors for report in reports if report.factor_count == most}) > 1:
             raise ZeroError(
                 "In the step before this one, the ranks did not clip or scale their gradients alike (the factors were "
                 f"{describe(self._comm.exchange(factors[:3]))}). Use the same bound and factors on every rank."
             )
-        if len({digest for digest, _, _ in reports}) == 1:
+        unsplit, split = [report.weights for report in reports], [report.split_weights for report in reports]
+        if due is None or not (self._differ(unsplit, is_split=False) or self._differ(split, is_split=True)):
             return False
-        self._warn_of_differences(due.names if due else [], _values(due and due.checksums))
+        self._warn_of_differences(due.names, due.is_split, _values(due.checksums))
         return True
+
+    def _differ(self, by_rank: list[int], is_split: bool) -> bool:
+        return self._comm.differ_within_a_slice(by_rank) if is_split else len(set(by_rank)) > 1
 
     def compare_stage_3(self, buckets: list[Bucket]) -> None:
         """For buckets that some rank has written to alone."""
         checksums = [checksum for bucket in buckets for checksum in self._checksums_as_written(bucket)]
-        self._warn_of_differences([zparam.name for bucket in buckets for zparam in bucket.members], checksums)
+        self._warn_of_differences(*_members(buckets), checksums)
 
-    def _warn_of_differences(self, names: list[str], checksums: list[int]) -> None:
-        by_name = zip(names, *self._comm.exchange(checksums))
-        differing = [name for name, *by_rank in by_name if len(set(by_rank)) > 1 and name not in self._named]
+    def _warn_of_differences(self, names: list[str], is_split: list[bool], checksums: list[int]) -> None:
+        by_name = zip(names, is_split, *self._comm.exchange(checksums))
+        differing = [name for name, split, *by_rank in by_name if self._differ(by_rank, split)]
+        differing = [name for name in differing if name not in self._named]
         self._named.update(differing)
         if differing:
             more = f" and {len(differing) - 3} more" if len(differing) > 3 else ""
@@ -105,16 +119,27 @@ def _sample(buckets: list[Bucket], factors: list[Tensor]) -> _Sample:
     stacked = torch.stack([factor.to(factors[0].device, torch.float32) for factor in factors]) if factors else None
     device = _device_of(buckets)
     copies = [None if t is None else t.to("cpu", non_blocking=t.device == device) for t in (checksums, stacked)]
-    names = [zparam.name for bucket in resident for zparam in bucket.members]
-    return _Sample(names, copies[0], copies[1], Event(device))
+    names, is_split = _members(resident)
+    return _Sample(names, copies[0], is_split, copies[1], Event(device))
 
 
-def _report(sample: _Sample | None) -> tuple[int, int, int]:
+def _members(buckets: list[Bucket]) -> tuple[list[str], list[bool]]:
+    names = [zparam.name for bucket in buckets for zparam in bucket.members]
+    return names, [bucket.kind.pieces > 1 for bucket in buckets for _ in bucket.members]
+
+
+def _report(sample: _Sample | None) -> tuple:
     if sample is None:
-        return 0, 0, 0
+        return tuple(_Report())
     sample.copied.synchronize()
     checksums, factors = _values(sample.checksums), _values(sample.factors)
-    return zlib.crc32(repr(checksums).encode()), len(factors), zlib.crc32(repr(factors).encode())
+    unsplit = [checksum for checksum, is_split in zip(checksums, sample.is_split) if not is_split]
+    split = list(itertools.compress(checksums, sample.is_split))
+    return tuple(_Report(_digest(unsplit), _digest(split), len(factors), _digest(factors)))
+
+
+def _digest(values: list) -> int:
+    return zlib.crc32(repr(values).encode())
 
 
 def _values(tensor: Any) -> list:

@@ -38,7 +38,7 @@ class FusedAdam:
 
     def lacking_state(self, work: Work) -> list[ZeroParam]:
         states = self._state.optimizer.state
-        return [item.zparam for items in work.values() for item in items if not states.get(item.zparam.param)]
+        return [item.zparam for items in work.values() for item in items if not states.get(item.zparam.public)]
 
     def new_state(self, zparam: ZeroParam) -> dict[str, Any]:
         state: dict[str, Any] = {"step": torch.zeros((), dtype=torch.float32, device="cpu")}
@@ -66,7 +66,7 @@ class FusedAdam:
 
     def _segments(self, items: list[Item], settings: dict[tuple, AdamSettings]) -> list[AdamSegment]:
         """Counts the step, and says what the kernel is to do for each parameter."""
-        states = [self._state.optimizer.state[item.zparam.param] for item in items]
+        states = [self._state.optimizer.state[item.zparam.public] for item in items]
         counters = [_counter_on_cpu(state) for state in states]
         one = torch.ones((), dtype=torch.float32, device="cpu")  # A number would be made a tensor for each counter.
         torch_tensors.foreach_add_(counters, one, alpha=1)

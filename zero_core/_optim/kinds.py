@@ -6,6 +6,7 @@ import torch
 from torch.optim import Optimizer
 
 from .._base.errors import ZeroError
+from .._params.split import pieces_of
 
 
 class Sharding(StrEnum):
@@ -47,3 +48,17 @@ def sharding_of(optimizer: Optimizer, world: int) -> Sharding | None:
         return Sharding(declared)
     package = cls.__module__.partition(".")[0]
     return Sharding.TENSORWISE if package == "bitsandbytes" else _KNOWN.get((package, cls.__name__))
+
+
+def refuse_split_tensors(optimizer: Optimizer, world: int) -> None:
+    """Only an element-wise optimizer gives its usual result on the slices of tensor parallelism."""
+    if (sharding := sharding_of(optimizer, world)) is Sharding.ELEMENTWISE:
+        return
+    for param in (param for group in optimizer.param_groups for param in group["params"]):
+        if param.requires_grad and pieces_of(param) > 1:
+            kind = "works on whole tensors" if sharding else "is not known to treat each element on its own"
+            raise ZeroError(
+                f"{type(optimizer).__name__} {kind}, but tensor parallelism has split one of its parameters (shape "
+                f"{list(param.shape)}). Give the split ones to an element-wise optimizer such as AdamW, or if this is "
+                'one, set optimizer.zero_sharding = "elementwise".'
+            )

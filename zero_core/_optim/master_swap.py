@@ -8,16 +8,18 @@ parameters' own data keeps `param_groups`, the state's keys, and whatever else a
     replicated    every rank sees every tensor whole, and keeps its own part of the result
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._base.torch_dtensors import local_of
 from .._comm.communicator import Communicator
 from .._grads.sharded_tensor import ShardedTensor
 from .._params.bucket import Bucket
-from .._params.param import SwappedOut, ZeroParam
+from .._params.param import PARAMS, SwappedOut, ZeroParam
 from .._storage.layout import length
 from .kinds import Sharding
 from .state import OptimizerState, place_counters
@@ -46,7 +48,7 @@ class MasterParamSwap:
         self.work = work
         self._state = state
         self._comm = comm.shards
-        self._replicas = comm.replicas
+        self._dtensors_out = contextlib.ExitStack()
         self._swapped: dict[ZeroParam, _Swapped] = {}
         self._started = False
         MasterParamSwap.open += 1
@@ -63,7 +65,23 @@ class MasterParamSwap:
             grads = self._for_optimizer({z: grad.values() for z, _, grad in items if grad})
             for zparam, group, _ in items:
                 self._swap_in(zparam, group, masters.get(zparam), grads.get(zparam))
+        self._hide_dtensors()
         self._started = True
+
+    def _hide_dtensors(self) -> None:
+        """A DTensor cannot hold a flat shard, so for this step its local parameter takes its place in the optimizer."""
+        optimizer = self._state.optimizer
+
+        def replace(params: list[Tensor], index: int, new: Tensor) -> None:
+            if params[index] in optimizer.state:
+                optimizer.state[new] = optimizer.state.pop(params[index])
+            params[index] = new
+
+        for params in (group["params"] for group in optimizer.param_groups):
+            for index, param in enumerate(params):
+                if (zparam := PARAMS.get(id(param))) is not None and zparam.split is not None:
+                    replace(params, index, zparam.param)
+                    self._dtensors_out.callback(replace, params, index, param)
 
     def _for_optimizer(self, local: dict[ZeroParam, Tensor]) -> dict[ZeroParam, Tensor]:
         """From local shards, the tensors that this rank's optimizer is to see."""
@@ -80,11 +98,11 @@ class MasterParamSwap:
     def _by_updating_rank(self, zparams: list[ZeroParam]) -> list[list[ZeroParam]]:
         if self._state.sharding is Sharding.REPLICATED:
             return [zparams] * self._comm.world
-        return [[z for z in zparams if self._state.updating_rank(z.param) == rank] for rank in range(self._comm.world)]
+        return [[z for z in zparams if self._state.updating_rank(z.public) == rank] for rank in range(self._comm.world)]
 
     def _swap_in(self, zparam: ZeroParam, group: dict, master: Tensor | None, grad: Tensor | None) -> None:
-        state = self._state.optimizer.state.get(zparam.param, {})
-        sharded = {name: value for name, value in state.items() if isinstance(value, ShardedTensor)}
+        state = self._state.optimizer.state.get(zparam.public, {})
+        sharded = {name: value for name, value in state.items() if isinstance(local_of(value), ShardedTensor)}
         self._swapped[zparam] = _Swapped(zparam.swap_in(master, grad), grad is not None, sharded)
         if master is not None:
             state.update({name: value.shard.values() for name, value in sharded.items()})
@@ -93,6 +111,7 @@ class MasterParamSwap:
     def end(self) -> dict[ZeroParam, _Result]:
         """Gives the parameters their own data back, without communication."""
         MasterParamSwap.open -= 1
+        self._dtensors_out.close()
         results = {}
         for zparam, (before, had_gradient, sharded) in self._swapped.items():
             results[zparam] = result = _Result(zparam.param.data, zparam.param.grad)
@@ -106,7 +125,7 @@ class MasterParamSwap:
         return results
 
     def _wrap_state(self, zparam: ZeroParam, before: dict[str, ShardedTensor]) -> None:
-        state = self._state.optimizer.state.get(zparam.param, {})
+        state = self._state.optimizer.state.get(zparam.public, {})
         for name, value in state.items():
             if name in before and value is before[name].shard.local:
                 state[name] = before[name]
@@ -138,8 +157,8 @@ class MasterParamSwap:
                     grad_shard.norm = None
             elif sharding is Sharding.ELEMENTWISE and not data.is_set_to(zparam.master):
                 zparam.master.copy_(data)
-        if self._replicas is not None:  # An optimizer's own code may be random.
-            self._replicas.broadcast_(bucket.weights.exact_shard)
+        if bucket.comm.replicas is not None:  # An optimizer's own code may be random.
+            bucket.comm.replicas.broadcast_(bucket.weights.exact_shard)
         for zparam, _, _ in items:
             if zparam.weight is not zparam.master:
                 zparam.weight.copy_(zparam.master)

@@ -52,7 +52,7 @@ def share_new_weights(
     agreed.assignments.give_back()
     # A graph that saved the old weights must refuse its backward, as it would in plain PyTorch.
     torch.autograd.graph.increment_version(
-        [item.zparam.param for items in work.values() for item in items if item.grad]
+        [item.zparam.public for items in work.values() for item in items if item.grad]
     )
 
     advice = "The other shards may have been updated, so load a checkpoint before you go on."

@@ -106,7 +106,7 @@ class ShardedOptimizer:
         self.models.remove(model)
         del model.optimizers[self]
         if plain_state:
-            self._make_plain({zparam.param for zparam in model.zparams} if self.models else set(self.params()), device)
+            self._make_plain({zparam.public for zparam in model.zparams} if self.models else set(self.params()), device)
 
     def rejoin_or_make_plain(self) -> bool:
         """Goes before a step. True if it has a sharded model, if only one that was sharded again without it."""

@@ -13,12 +13,14 @@ from torch.optim import Optimizer
 
 from .._base.errors import ZeroError
 from .._base.modes import internal
+from .._base.torch_dtensors import laid_out_as, local_of
 from .._base.torch_tensors import tree_leaves, tree_map_only
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
 from .._grads.local_shard import LocalShard
 from .._grads.registry import ShardRegistry
 from .._grads.sharded_tensor import ShardedTensor
+from .._grads.split_tensor import SplitTensor
 from .._params.model_params import models_of
 from .._params.param import PARAMS, ZeroParam
 from .._storage.layout import ParamLayout, dense_stride
@@ -65,13 +67,14 @@ class OptimizerState:
     def _is_elsewhere(self, param: Tensor) -> bool:
         return self.sharding is Sharding.TENSORWISE and self.updating_rank(param) != self._comm.rank
 
-    def wrap(self, zparam: ZeroParam, local: Tensor) -> ShardedTensor:
+    def wrap(self, zparam: ZeroParam, local: Tensor) -> Tensor:
         """Gives a local shard of state the parameter's shape. All ranks call it."""
         shard = LocalShard(self._registry, zparam.layout, local.dtype, zparam.home.kind.device)
         shard.local = local
         self._tensors_made[zparam.id] += 1
         self._registry.enter(shard, zparam.id, self.id, self._failures, self._tensors_made[zparam.id])
-        return ShardedTensor.over(shard, local.dtype)
+        sharded = ShardedTensor.over(shard, local.dtype)
+        return sharded if zparam.split is None else SplitTensor.over(sharded, zparam.split.public)
 
     def follow_master(self, zparam: ZeroParam) -> None:
         """Moves the state that is not sharded to where the master now is."""
@@ -83,7 +86,7 @@ class OptimizerState:
         """Moves to disk what the optimizer's own code has made, or what was loaded whole."""
         bucket = zparam.home
         if bucket.kind.offloaded and bucket.store.folder is not None:
-            for value in tree_leaves(self.optimizer.state.get(zparam.param, {})):
+            for value in tree_leaves(self.optimizer.state.get(zparam.public, {})):
                 bucket.store.adopt(value)
 
     def after_failure(self) -> None:
@@ -92,15 +95,17 @@ class OptimizerState:
 
     def shard(self, zparam: ZeroParam) -> None:
         """Cuts down whatever is whole, or in the shards of an earlier layout."""
-        state, layout = self.optimizer.state.get(zparam.param), zparam.layout
+        state, layout = self.optimizer.state.get(zparam.public), zparam.layout
         if not state:
             return
-        if self._is_elsewhere(zparam.param):
-            del self.optimizer.state[zparam.param]
+        if self._is_elsewhere(zparam.public):
+            del self.optimizer.state[zparam.public]
             return
         for name, value in state.items():
             if name == "step":  # `_is_scalar` would say so too, but this runs for each parameter at every step
                 continue
+            if zparam.split is not None and isinstance(value, Tensor) and value.shape == zparam.public.shape:
+                value = value if _is_scalar(name, value) else zparam.split.cut(value)
             if type(value) is ShardedTensor and value.has_param_geometry and value.shard.layout is layout:
                 continue
             if not isinstance(value, Tensor) or _is_scalar(name, value):
@@ -138,10 +143,12 @@ class OptimizerState:
             indices = tuple(index for index, param in enumerate(self.params()) if param in params)
             return self._coordinator.request(Phase.READ, self._send_tensorwise_state, indices)
         states = {param: dict(self.optimizer.state.get(param, {})) for param in self.params() if param in params}
-        sharded = [(state, name) for state in states.values() for name in state if type(state[name]) is ShardedTensor]
+        places = [(state, name) for state in states.values() for name in state]
+        sharded = [(state, name) for state, name in places if type(local_of(state[name])) is ShardedTensor]
         wholes = self._registry.wholes([state[name].shard for state, name in sharded], "cpu")
         for (state, name), whole in zip(sharded, wholes):
-            state[name] = state[name].viewing(whole)
+            value, whole = state[name], local_of(state[name]).viewing(whole)
+            state[name] = laid_out_as(value, whole.to(value.device)) if isinstance(value, SplitTensor) else whole
         return states
 
     def _send_tensorwise_state(self, indices: tuple[int, ...]) -> dict[Tensor, dict]:
@@ -230,7 +237,7 @@ class OptimizerState:
             like = zparam.master
             if self.sharding is Sharding.ELEMENTWISE:
                 self.shard(zparam)
-                rest = {name: value for name, value in state.items() if not isinstance(value, ShardedTensor)}
+                rest = {name: value for name, value in state.items() if not isinstance(local_of(value), ShardedTensor)}
         state.update(_converted(copy.deepcopy(rest), like.device, like.dtype))
         place_counters(state, group, like.device)
         if zparam is not None and zparam.trainable:
@@ -239,7 +246,7 @@ class OptimizerState:
 
 def _is_scalar(name: str, value: Any) -> bool:
     """Whether it is a counter or the like. Some optimizers give the same names to their moments."""
-    is_moment = isinstance(value, ShardedTensor) or (isinstance(value, Tensor) and value.ndim > 0)
+    is_moment = isinstance(local_of(value), ShardedTensor) or (isinstance(value, Tensor) and value.ndim > 0)
     return name == "step" or (name in _SCALARS and not is_moment)
 
 

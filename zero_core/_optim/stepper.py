@@ -83,7 +83,7 @@ class Stepper:
         made: dict[Tensor, Any] = {}
         failure = None
         try:
-            made = {zparam.param: self.fused.new_state(zparam) for zparam in lacking}
+            made = {zparam.public: self.fused.new_state(zparam) for zparam in lacking}
             if no_room := disk.take_error():
                 raise DiskError(no_room)
         except (RuntimeError, MemoryError, OSError) as error:

@@ -18,6 +18,7 @@ from .._storage.flat_weights import FlatWeights
 from .._storage.layout import BucketLayout, ParamLayout, length
 from .._storage.offload_store import OffloadStore
 from .._storage.streams import ComputeStream, CopyStream, Event
+from .split import even_numel
 from .writes import WriteTracker
 
 _promoted = functools.cache(torch.promote_types)
@@ -33,6 +34,7 @@ class BucketKind(NamedTuple):
     unit: Any  # the stage-3 unit that gathers and releases it; None for weights that stay resident
     offloaded: bool  # The masters, gradients and optimizer state are in CPU memory or on disk.
     streamed: bool  # So is the shard of the weights, at stage 3.
+    pieces: int  # Above 1, its parameters are this rank's slices of tensors that tensor parallelism has split.
 
     @property
     def sum_dtype(self) -> torch.dtype:
@@ -44,6 +46,7 @@ class Member(Protocol):
     """What a bucket needs of a `ZeroParam`."""
 
     param: Any
+    public: Any
     model: Any
     layout: ParamLayout
 
@@ -72,13 +75,15 @@ class Bucket(Generic[M]):
 
         `alike` says that every rank has the same values.
         """
-        comm = coordinator.comm
+        self.comm = comm = coordinator.comm if kind.pieces == 1 else coordinator.comm.same_slice
         self.id = coordinator.register(self)
         self.kind = kind
         self.members = members
         self.layout = BucketLayout(values, comm.shards.rank, comm.shards.world)
+        numel = self.layout.numel if kind.pieces == 1 else sum(even_numel(member.public) for member in members)
+        self.nbytes = numel * kind.dtype.itemsize  # The ranks plan by it, so it is the same on all.
         self.weights = FlatWeights(self.layout, kind.dtype, kind.device, resident=kind.unit is None)
-        self.writes = WriteTracker(self.weights, self, coordinator)
+        self.writes = WriteTracker(self.weights, self, coordinator, comm)
         self.store = store
         self._coordinator = coordinator
         self._on_reduce = on_reduce
@@ -90,7 +95,7 @@ class Bucket(Generic[M]):
         self.weights.fill(exact, kind.trainable, kind.offloaded, kind.streamed, store)
 
     def _of_rank_0(self, values: list[Tensor], alike: bool) -> Tensor:
-        comm = self._coordinator.comm
+        comm = self.comm
         exact = torch.zeros(self.layout.numel, dtype=self.kind.master_dtype, device=self.kind.device)
         for layout in reversed(self.layout.params):
             value = values.pop()
@@ -107,16 +112,8 @@ class Bucket(Generic[M]):
         return own
 
     @property
-    def nbytes(self) -> int:
-        return self.layout.numel * self.kind.dtype.itemsize
-
-    @property
-    def steady_model(self) -> Any:
-        """Its model, if ranks may go ahead with it in a replay.
-
-        Not if it is offloaded: a rank that is behind would have to hold all its gradients on the device.
-        """
-        return None if self.kind.offloaded or self.kind.streamed else self.members[0].model
+    def model(self) -> Any:
+        return self.members[0].model
 
     def zeros_like_master(self, master: Tensor) -> Tensor:
         """For optimizer state."""
@@ -137,7 +134,7 @@ class Bucket(Generic[M]):
                     member.take_in_assignment()
 
     def sum_of_versions(self) -> int:
-        return torch_tensors.sum_of_versions([member.param for member in self.members])
+        return torch_tensors.sum_of_versions([member.public for member in self.members])
 
     # Gathering
 
@@ -158,7 +155,7 @@ class Bucket(Generic[M]):
 
     def gather(self) -> None:
         """A request."""
-        self.members[0].model.wake()
+        self.model.wake()
         if not self.writes.watching:
             self.writes.keep()
         self.launch_gather(keep=self._wanted and not self.writes.diverged)
@@ -234,7 +231,7 @@ class Bucket(Generic[M]):
 
     def take_first_replicas_values(self) -> None:
         """On a mesh each replica has owners of its own, so their choices among differing writes would differ too."""
-        if (replicas := self._coordinator.comm.replicas) is not None:
+        if (replicas := self.comm.replicas) is not None:
             self.wait()
             replicas.broadcast_(self.weights.shard)
             if self.weights.master is not None:
@@ -254,7 +251,7 @@ class Bucket(Generic[M]):
 
         Requests of one phase are ordered by their target, so gathers and reductions both target the bucket.
         """
-        self.members[0].model.wake()
+        self.model.wake()
         self._on_reduce(self, in_sum_dtype, factor)
 
     # Reading at full precision

@@ -35,6 +35,17 @@ def exact_values(zparams: Iterable[ZeroParam]) -> Iterator[tuple[ZeroParam, Tens
             yield zparam, current
 
 
+def whole_values(zparams: Iterable[ZeroParam]) -> Iterator[tuple[ZeroParam, Tensor]]:
+    """Like `exact_values`, but with all the slices of those that tensor parallelism has split."""
+    unsplit = []
+    for zparam in zparams:
+        if zparam.split is not None and zparam.split.pieces > 1:
+            yield zparam, zparam.model.join_slices(zparam)
+        else:
+            unsplit.append(zparam)
+    yield from exact_values(unsplit)
+
+
 def _exact_flat(bucket: Bucket[ZeroParam]) -> Tensor | None:
     """None if the parameters themselves hold every bit."""
     if bucket.weights.resident and bucket.weights.master is None:
@@ -112,12 +123,12 @@ def whole_state_dict(
         del state[name]
     copies: dict[Tensor, Any] = dict.fromkeys(value for value in state.values() if isinstance(value, Tensor))
     with internal():
-        for zparam, value in exact_values(PARAMS[id(tensor)] for tensor in copies if id(tensor) in PARAMS):
+        for zparam, value in whole_values(PARAMS[id(tensor)] for tensor in copies if id(tensor) in PARAMS):
             dtype = value.dtype
             if zparam.bucket is not None and not zparam.no_longer_fits():
                 dtype = zparam.stored_dtype if as_stored else torch.promote_types(dtype, zparam.stored_dtype)
             if keep:
-                copies[zparam.param] = copy_of(value, dtype)
+                copies[zparam.public] = copy_of(value, dtype)
         if not keep:
             return {}
         for param in filter(init_shards.keeper_of, copies):

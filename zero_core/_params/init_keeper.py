@@ -36,7 +36,7 @@ class InitKeeper:
         self.id = coordinator.register(self)
         self.coordinator = coordinator
         group = coordinator.comm.groups.parent
-        self.name = ("" if group is None else group.group_name, coordinator.comm.shards.world)  # the same on all ranks
+        self.name = ("" if group is None else group.group_name, coordinator.comm.name)  # the same on all ranks
         KEEPERS[self.name] = self
         self.expected_by = WeakIdKeyDictionary()  # While any of these lives, a rank may make an offer.
         self._comm = coordinator.comm

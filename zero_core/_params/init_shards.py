@@ -62,7 +62,7 @@ class Entry:
 
 ENTRIES: dict[int, Entry] = {}  # by id() of the parameter
 _ALIASED = "_plain_zero_alias_of"  # the attribute by which such an alias keeps its parameter alive
-KEEPERS: weakref.WeakValueDictionary[tuple[str, int], Any] = weakref.WeakValueDictionary()  # the `InitKeeper`s
+KEEPERS: weakref.WeakValueDictionary[tuple[str, str], Any] = weakref.WeakValueDictionary()  # the `InitKeeper`s
 
 
 def gather(params: Iterable[Any], for_good: bool = False) -> None:
@@ -121,7 +121,7 @@ def part_of(param: Tensor) -> Tensor | None:
     return entry.shard.part if entry is not None and entry.is_released and entry.shard else None
 
 
-def shard_name(param: Tensor) -> tuple[tuple[str, int], int] | None:
+def shard_name(param: Tensor) -> tuple[tuple[str, str], int] | None:
     """Its keeper's name and its shard's id, if it is released. Ranks that get the same have the same values."""
     entry = ENTRIES.get(id(param))
     return (entry.keeper.name, entry.shard.id) if entry is not None and entry.is_released and entry.shard else None

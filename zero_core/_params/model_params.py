@@ -1,19 +1,22 @@
 """The parameters that one sharded model has now. Programs add, replace, unfreeze and cast them as they go."""
 
+import contextlib
 import gc
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._base import torch_modules
 from .._base.modes import internal
 from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
 from .buffers import BufferBroadcast
 from .late_masters import LateMasters
 from .param import PARAMS, ZeroParam
+from .split import Split
 
 _MODELS: weakref.WeakSet["ModelParams"] = weakref.WeakSet()
 
@@ -29,6 +32,8 @@ class ModelParams:
         bucket_bytes: float,
         on_gradient: Callable[[ZeroParam, tuple, float], bool],
         request_relayout: Callable[[], None],
+        link: Callable[[Tensor], Split | None],
+        join_slices: Callable[[ZeroParam], Tensor],
     ) -> None:
         self.module = module
         self.config = config
@@ -36,6 +41,8 @@ class ModelParams:
         self.bucket_bytes = bucket_bytes
         self.on_gradient = on_gradient  # `GradAccumulator.on_gradient`; True if it has taken the gradient
         self._request_relayout = request_relayout  # `ShardedModel._ask_relayout`
+        self._link = link  # gives a DTensor its local parameter
+        self.join_slices = join_slices  # `Slices.request_weight`
         self.id = 0  # 0 before it is attached and after it is detached
         self.zparams: list[ZeroParam] = []
         self.optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # `ShardedOptimizer`s
@@ -107,16 +114,16 @@ class ModelParams:
         found = self.members()
         self.late_masters.want(param for optimizer in self.optimizers for param in optimizer.params())
         self._module_ids = set(map(id, self.module.modules()))
-        self.zparams = [z for z in self.zparams if z.id or z.bucket or z.param in found]
+        self.zparams = [z for z in self.zparams if z.id or z.bucket or z.public in found]
         for param, (name, loose) in found.items():
             if (zparam := PARAMS.get(id(param))) is None:
-                self.zparams.append(ZeroParam(param, name, self, loose))  # type: ignore[arg-type]
+                self.zparams.append(ZeroParam(param, name, self, loose, self._link(param)))  # type: ignore[arg-type]
             elif zparam.model is self and not loose:
                 zparam.name = name
                 zparam.loose = False
         # The ranks may have come upon new parameters at different times, and must list them in the same order.
         position = {param: index for index, param in enumerate(found)}
-        self.zparams.sort(key=lambda z: (0, z.id) if z.id else (1, position.get(z.param, -1)))
+        self.zparams.sort(key=lambda z: (0, z.id) if z.id else (1, position.get(z.public, -1)))
 
 
 def note_registration(module: nn.Module, *_: Any) -> None:
@@ -135,3 +142,15 @@ def search_all_again() -> None:
 def models_of(params: Any) -> list[ModelParams]:
     """The sharded models that any of these parameters belong to."""
     return list(dict.fromkeys(zparam.model for param in params if (zparam := PARAMS.get(id(param)))))
+
+
+@contextlib.contextmanager
+def locals_in_place(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """In here these modules hold the local parameter in place of each linked DTensor."""
+    with contextlib.ExitStack() as undo:
+        for own in map(torch_modules.parameter_table, modules):
+            for name, param in own.items():
+                if (zparam := PARAMS.get(id(param))) is not None and zparam.split is not None:
+                    own[name] = zparam.param
+                    undo.callback(own.__setitem__, name, param)
+        yield

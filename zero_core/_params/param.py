@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from .._base import torch_autograd, torch_tensors
+from .._base.modes import internal
 from .._storage.layout import ParamLayout, dense_stride
 from . import init_shards
 from .bucket import Bucket
+from .split import Split
 
 PARAMS: weakref.WeakValueDictionary[int, "ZeroParam"] = weakref.WeakValueDictionary()  # by id() of the parameter
 HOOKED = "plain_zero"  # in the metadata of an autograd node that has our hook
@@ -44,8 +46,10 @@ class ZeroParam:
     weight: Tensor  # its local shard of the bucket's weights
     master: Tensor  # the same at full precision; `weight` itself if that has it
 
-    def __init__(self, param: nn.Parameter, name: str, model: Any, loose: bool = False) -> None:
-        self.param = param
+    def __init__(self, param: nn.Parameter, name: str, model: Any, loose: bool, split: Split | None) -> None:
+        self.public = param  # what the model and the optimizers hold
+        self.param = param = split.local if split else param  # the same, or the plain parameter inside a DTensor
+        self.split = split
         self.name = name
         self.model = model  # the `ModelParams` that it belongs to
         self.loose = loose  # It is known from an optimizer, and is not in the module.
@@ -61,7 +65,7 @@ class ZeroParam:
         self._storage: weakref.ref | None = None  # of its last view into the bucket; it lives while any alias does
         self._stand_in: Tensor | None = None
         self._node: Any = None  # Torch keeps an AccumulateGrad node, and so our hook, only while someone holds it.
-        PARAMS[id(param)] = self
+        PARAMS[id(param)] = PARAMS[id(self.public)] = self
         self.hook_autograd()
 
     @property
@@ -105,11 +109,14 @@ class ZeroParam:
                 self._node.metadata[HOOKED] = True
                 # C++ holds the hook. If that held this object, Python could never free the model.
                 self._node.register_prehook(functools.partial(_on_gradient, id(param)))
+        if self.split is not None:
+            self.split.hook_autograd(functools.partial(_on_split_gradient, id(self.public)), HOOKED)
 
     def forget(self) -> None:
         """Takes the engine out of autograd again."""
         self._node = None
         del PARAMS[id(self.param)]
+        PARAMS.pop(id(self.public), None)
 
     # Transitions
 
@@ -279,3 +286,17 @@ def _on_gradient(key: int, grads: tuple[Tensor | None]) -> tuple[Tensor | None] 
     if model.on_gradient(zparam, grads, factor):
         return (None,)
     return None if factor == 1 or grads[0] is None else (grads[0] * factor,)
+
+
+def _on_split_gradient(key: int, grads: tuple[Tensor | None]) -> tuple[Tensor | None] | None:
+    """The same for a DTensor's node. The gradient goes to the parameter inside it."""
+    zparam = PARAMS.get(key)
+    if zparam is None or zparam.split is None:
+        return None
+    param = zparam.param
+    local = (None if grads[0] is None else zparam.split.cut(grads[0]),)
+    (left,) = _on_gradient(id(param), local) or local
+    if left is not None:  # The parameter has no bucket yet, and torch would add this to the wrong `.grad`.
+        with internal():
+            param.grad = left.clone() if param.grad is None else param.grad + left
+    return (None,)

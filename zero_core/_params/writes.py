@@ -21,6 +21,7 @@ from torch import Tensor
 import zero_kernels
 
 from .._base import torch_autograd
+from .._comm.communicator import Communicator
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
 from .._storage import disk
@@ -61,11 +62,15 @@ class _Divergence:
 class WriteTracker:
     """One for each bucket. Call its methods inside `internal()`."""
 
-    def __init__(self, weights: FlatWeights, bucket: TrackedBucket, coordinator: Coordinator) -> None:
+    def __init__(
+        self, weights: FlatWeights, bucket: TrackedBucket, coordinator: Coordinator, comm: Communicator
+    ) -> None:
+        """`comm` links the ranks that have the same weights."""
         self.id = coordinator.register(self)
         self._weights = weights
         self._bucket = bucket
         self._coordinator = coordinator
+        self._comm = comm
         self.loaded: dict[ParamLayout, Tensor] = {}  # local shards from `load_state_dict`, until the step
         self.rounded: Tensor | None = None  # fingerprints of this rank's weights while they were its rounded masters
         self.fetched: Tensor | None = None  # a device's copy of a shard in CPU memory, as the last gather got it
@@ -155,7 +160,7 @@ class WriteTracker:
         if self._divergence is not None:
             self._divergence.compared = True
         mine = None if self._seen is None else zero_kernels.fingerprints(self._seen).tolist()
-        by_rank = self._coordinator.comm.exchange(mine)
+        by_rank = self._comm.exchange(mine)
         if mine is not None and all(theirs == mine for theirs in by_rank):
             if self.shard.dtype != self._weights.dtype:
                 self.rewritten = torch.empty_like(self.shard, dtype=self._weights.dtype)

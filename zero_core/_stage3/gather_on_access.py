@@ -93,13 +93,13 @@ class GatherOnAccess:
     # A gathered parameter has its own class, so that is what a copy gets.
 
     def __deepcopy__(self, memo: dict) -> Any:
-        with _gathered([self]):
+        with gathered([self]):
             copy = self.__deepcopy__(memo)
         init_shards.add_copy(self, copy)  # type: ignore[arg-type]
         return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with _gathered([self]):
+        with gathered([self]):
             return self.__reduce_ex__(protocol)
 
 
@@ -116,14 +116,14 @@ def _unsharder(zparam: ZeroParam) -> Unsharder:
 @torch_modules.never_compiled
 def _access(func: Callable, args: tuple, kwargs: dict) -> Any:
     if func in (torch.autograd.grad, torch.autograd.backward):
-        return _differentiate(func, args, kwargs)
+        return differentiate(func, args, kwargs, GatherOnAccess)
     if func is Tensor.copy_ and isinstance(args[1], OnDisk) and _load_shard(*args[:2]):
         return args[0]
     leaves = tree_leaves((args, kwargs))
     sleeping.wake(leaves)
     init_shards.gather(leaves, for_good=func is Tensor.data_ptr)
     released = {id(leaf): leaf for leaf in leaves if isinstance(leaf, GatherOnAccess)}
-    with _gathered(released.values()) as stack:
+    with gathered(released.values()) as stack:
         if func in _AUTOCAST_DOWN and "out" not in kwargs:
             args = tuple(_cast_for_autocast(arg, stack) if id(arg) in released else arg for arg in args)
         # The address must stay good: safetensors collects all of them before it writes.
@@ -143,7 +143,7 @@ def _use_stand_in(op: Any, args: tuple, kwargs: dict) -> Any:
                 if (zparam := stand_in.param_of(tensor)) is None:
                     raise _values_are_gone()
                 if isinstance(zparam.param, GatherOnAccess):
-                    stack.enter_context(_gathered([zparam.param]))
+                    stack.enter_context(gathered([zparam.param]))
                 if tensor is not zparam.param:  # as after `tensor.data = param`, which means to share its memory
                     with internal():
                         tensor.data = zparam.param.data
@@ -163,7 +163,7 @@ _INTERCEPTION = torch_tensors.intercept_marked(_use_stand_in, even_internal=_own
 
 
 @contextlib.contextmanager
-def _gathered(params: Iterable[Any]) -> Iterator[contextlib.ExitStack]:
+def gathered(params: Iterable[Any]) -> Iterator[contextlib.ExitStack]:
     with contextlib.ExitStack() as stack:
         for param in params:
             sleeping.wake([param])
@@ -207,7 +207,7 @@ def _cast_for_autocast(param: Any, stack: contextlib.ExitStack) -> Tensor:
     return copy
 
 
-def _differentiate(func: Callable, args: tuple, kwargs: dict) -> Any:
+def differentiate(func: Callable, args: tuple, kwargs: dict, classes: Any) -> Any:
     """Parameters as `inputs` need no values, and backward must gather unit by unit. So this names their nodes."""
 
     def edge(param: Any) -> Any:
@@ -216,10 +216,10 @@ def _differentiate(func: Callable, args: tuple, kwargs: dict) -> Any:
         return torch.autograd.graph.GradientEdge(torch_autograd.accumulator(param), 0)
 
     if func is torch.autograd.backward:
-        return func(*args, **kwargs | {"inputs": tree_map_only(GatherOnAccess, edge, kwargs["inputs"])})
+        return func(*args, **kwargs | {"inputs": tree_map_only(classes, edge, kwargs["inputs"])})
     outputs, inputs = args
     materialize = kwargs.pop("materialize_grads", False)  # Torch cannot do that for an edge.
-    grads = list(func(outputs, tree_map_only(GatherOnAccess, edge, inputs), **kwargs))
+    grads = list(func(outputs, tree_map_only(classes, edge, inputs), **kwargs))
     for index, param in enumerate(inputs):
         if materialize and grads[index] is None:
             grads[index] = param.new_zeros(param.shape).requires_grad_(kwargs["create_graph"])

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
-from .._base import torch_autograd, torch_tensors
+from .._base import torch_autograd, torch_dtensors, torch_tensors
 from .._base.errors import ZeroError
 from .._base.modes import internal, no_subclass_overrides, no_torch_overrides
 from .._base.torch_tensors import storage_address
@@ -26,6 +27,11 @@ class _SavedWeight(NamedTuple):
     geometry: tuple  # the view's shape, stride and offset within the parameter
     version: int | None
     assignments: int
+
+
+class _SavedDTensor(NamedTuple):
+    outline: DTensor  # has its placements, and no values
+    local: _SavedWeight
 
 
 class SavedTensorHooks:
@@ -55,10 +61,12 @@ class SavedTensorHooks:
                 return tensor.detach(), tensor._version
         except RuntimeError:  # It has no storage, or no version.
             pass
+        if isinstance(tensor, DTensor):
+            return self._pack_dtensor(tensor)
         zparam, dtype = self.weights.get(torch_tensors.storage_id(tensor), (None, None))
         if zparam is not None and tensor.dtype == dtype:
             with no_subclass_overrides():
-                version = torch_tensors.version(zparam.param)  # A tensor from `.data` has a counter of its own.
+                version = torch_tensors.version(zparam.public)  # A tensor from `.data` has a counter of its own.
                 shares_version = torch_tensors.version(tensor) == version or dtype != zparam.param.dtype
                 geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
             return _SavedWeight(zparam, dtype, geometry, version if shares_version else None, zparam.assignments)
@@ -68,16 +76,28 @@ class SavedTensorHooks:
             return _SavedWeight(zparam, tensor.dtype, whole, torch_tensors.version(tensor), zparam.assignments)
         return tensor.detach(), None if tensor.is_inference() else torch_tensors.version(tensor)
 
+    def _pack_dtensor(self, tensor: DTensor) -> Any:
+        """It is the DTensor that has the version, and its local tensor that may view a weight."""
+        if type(saved := self.pack(torch_dtensors.local_of(tensor))) is not _SavedWeight:
+            return tensor.detach(), torch_tensors.version(tensor)
+        with internal():
+            outline = torch_dtensors.laid_out_as(tensor, torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            version = torch_tensors.version(saved.zparam.public)
+            shares_version = torch_tensors.version(tensor) == version
+        return _SavedDTensor(outline, saved._replace(version=version if shares_version else None))
+
     def unpack(self, saved: Any) -> Tensor:
         if type(saved) is tuple:
             tensor, version = saved
             if version is not None and tensor._version != version:
                 _changed_in_place(tensor, version)
             return tensor
+        if type(saved) is _SavedDTensor:
+            return torch_dtensors.laid_out_as(saved.outline, self.unpack(saved.local))
         zparam, dtype, (shape, stride, offset), version, assignments = saved
         with no_torch_overrides():
-            if version is not None and version != torch_tensors.version(zparam.param):
-                _changed_in_place(zparam.param, version)
+            if version is not None and version != torch_tensors.version(zparam.public):
+                _changed_in_place(zparam.public, version)
             if assignments != zparam.assignments:
                 raise ZeroError(
                     f"{zparam.name}.data was replaced between forward and backward, and stage 3 no longer has the "
