@@ -95,6 +95,14 @@ def test_rl_example_under_torchrun(tiny, tmp_path):
     assert all(param.abs().sum() > 0 for name, param in loaded.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.exhaustive
+def test_tensor_parallel_example_under_torchrun(tiny, tmp_path):
+    command = "torchrun", "--standalone", "--nproc-per-node", 4, "examples/tensor_parallel.py"
+    output = finish(start(*command, *example_options(tiny, tmp_path)))
+    ((before, after),) = re.findall(r"([\d.]+) before, ([\d.]+) after", output)
+    assert float(after) < float(before) and (tmp_path / "model" / "config.json").is_file()
+
+
 def check_stock_script(output, folder, stage, steps):
     assert f"plain-zero: stage {stage} on 2 ranks" in output
     result = torch.load(folder / "result.pt")

@@ -125,8 +125,8 @@ def test_the_trainer_with_a_tp_plan_equals_one_process_and_resumes_without_it(st
         trainer.save_model(tmp_path / "final")
         dist.barrier()
         states = trainer.optimizer.state_dict()["state"]
-        by_param = dict(zip((p for group in trainer.optimizer.param_groups for p in group["params"]), states.values()))
-        moments = [tp.whole(by_param[param]["exp_avg"]) for param in model.parameters()]
+        index = {p: i for i, p in enumerate(p for group in trainer.optimizer.param_groups for p in group["params"])}
+        moments = [tp.whole(states[index[param]]["exp_avg"]) for param in model.parameters()]
         return load(tmp_path / "final").state_dict(), moments
 
     load = transformers.AutoModelForCausalLM.from_pretrained
@@ -199,3 +199,31 @@ def test_fabric_equals_one_process(stage):
         fabric.clip_gradients(wrapped, wrapped_optimizer, max_norm=0.5)
         wrapped_optimizer.step()
     assert_same(tp.state_of(model, optimizer), tp.in_one_process(range(STEPS), batches(), uneven=True)[0], TOLERANCE)
+
+
+@pytest.mark.ranks(2)
+@STAGES
+@pytest.mark.skipif(DEVICE != "cuda", reason="torch has ring attention only on a GPU")
+def test_ring_attention_equals_one_process(stage):
+    accelerator = accelerator_for(ZeroPlugin(**settings_for(stage)), parallelism_config=ParallelismConfig(cp_size=2))
+    model, plain = tp.llama(hidden_size=64, num_key_value_heads=4), tp.llama(hidden_size=64, num_key_value_heads=4)
+    (model, optimizer), plain_optimizer = (
+        accelerator.prepare(model, adamw(model.parameters())),
+        adamw(plain.parameters()),
+    )
+
+    def loss(model, x, y, positions):
+        logits = model(x, position_ids=positions, attention_mask=torch.ones_like(x)).logits
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), y.flatten())
+
+    for step in range(STEPS):
+        x = torch.cat([tp.tokens(step, part) for part in range(16)], dim=1)
+        buffers = [x, x.roll(-1, 1), torch.arange(128, device=DEVICE).repeat(2, 1)]
+        loss(plain, *buffers).backward()
+        with accelerator.maybe_context_parallel(buffers=buffers, buffer_seq_dims=[1, 1, 1]):
+            accelerator.backward(loss(model, *buffers))
+        for each in (optimizer, plain_optimizer):
+            each.step()
+            each.zero_grad()
+    assert_same(tp.state_of(model, optimizer), tp.state_of(plain, plain_optimizer), 1e-4)
+    reset()

@@ -8,7 +8,7 @@ import torch
 import yaml
 from accelerate.commands.launch import launch_command_parser
 
-from accelerate_zero import ZeroPlugin, _launch, _plugin
+from accelerate_zero import ZeroPlugin, _launch, _parallelism, _plugin
 from tests.support.harness import assert_same
 from tests.support.processes import ROOT, launch
 from tests.support.ranks import DEVICE
@@ -66,6 +66,20 @@ def test_replicas(launched):
     assert config.device_mesh == (4, 2) and "parallelism_config" not in stock
 
 
+@pytest.mark.parametrize(
+    "tree", [FSDP, FSDP | {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": 3}}]
+)
+def test_tensor_and_context_parallelism_reach_the_ranks(tree, launched, monkeypatch):
+    sizes = {"dp_replicate_size": 2, "cp_size": 2, "cp_comm_strategy": "alltoall"}
+    tree = tree | {"parallelism_config": {f"parallelism_config_{name}": value for name, value in sizes.items()}}
+    config, stock = launched(tree, "--num_processes", 48, "--parallelism_config_tp_size", 4)
+    assert (config.stage, config.device_mesh) == (3, None) and "parallelism_config" not in stock
+    monkeypatch.setattr(_parallelism, "launch", _plugin.launch)
+    made = _parallelism.take({}, {})
+    assert (made.dp_replicate_size, made.dp_shard_size, made.cp_size, made.tp_size) == (2, 3, 2, 4)
+    assert made.cp_handler.cp_comm_strategy == "alltoall"
+
+
 def test_flags_alone_and_over_the_file(launched):
     config, _ = launched(None, "--use_fsdp", "--num_processes", 2, "--fsdp_sharding_strategy", "SHARD_GRAD_OP")
     assert (config.stage, config.source) == (2, "the launcher's flags")
@@ -90,9 +104,9 @@ def test_it_says_what_it_made_of_the_file(launched, capsys):
 @pytest.mark.parametrize(
     ("tree", "message"),
     [
-        ({"parallelism_config": {"parallelism_config_sp_size": 2}}, "sequence parallelism. Use cp_size"),
-        ({"parallelism_config": {"parallelism_config_tp_size": 3}}, r"\(tp_size 3\) must multiply to 4 processes"),
-        ({"parallelism_config": {"parallelism_config_tp_size": "two"}}, "tp_size must be a whole number"),
+        ({"parallelism_config": {"parallelism_config_sp_size": 2}}, ".*sequence parallelism. Use cp_size"),
+        ({"parallelism_config": {"parallelism_config_tp_size": 3}}, r".*\(tp_size 3\) must multiply to 4 processes"),
+        ({"parallelism_config": {"parallelism_config_tp_size": "two"}}, ".*tp_size must be a whole number"),
         ({"parallelism_config": {"parallelism_config_dp_replicate_size": 3}}, "4 processes cannot hold 3 replicas"),
         ({"fsdp_config": {"fsdp_ignored_modules": "vision.*"}}, "fsdp_ignored_modules is not supported"),
         ({"fsdp_config": {"fsdp_sharding_strategy": "FULL"}}, "fsdp_sharding_strategy must be .*FULL_SHARD"),
