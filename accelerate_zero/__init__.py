@@ -2,11 +2,14 @@
 
 from typing import Any
 
+from zero_core import adapter
+
 from ._accelerator import Accelerator
 from ._plugin import ZeroPlugin, use_cpu_ranks_without_a_gpu
 
 __all__ = ["Accelerator", "ZeroPlugin"]  # and, with transformers installed, Trainer and ZeroMixin
 
+adapter.take_rank_from_slurm()  # Accelerate knows only the variables of torchrun and MPI.
 use_cpu_ranks_without_a_gpu()
 
 

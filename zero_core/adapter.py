@@ -2,7 +2,7 @@
 
 It is internal to plain-zero, so these names may change. An adapter has no collective or shard arithmetic of its own.
 
-    settings      make_config, for_engine, agreed, accumulation, model_state
+    settings      make_config, for_engine, agreed, accumulation, model_state, take_rank_from_slurm
                   `deepspeed_files` has what a DeepSpeed config describes
     building      shard_while_loading, expect_sharded_init, is_in_shards, gather_for_workers, after_import
     training      engine_of, add_optimizer, empty_loss, join, meet, detach_if_room, require_sharding_before_training
@@ -36,6 +36,7 @@ from ._checkpoint.load import Checkpoint
 from ._checkpoint.locate import holds_checkpoint, is_deepspeeds
 from ._checkpoint.snapshot import Snapshot
 from ._checkpoint.unsharded import read_alone, read_weights, with_base
+from ._comm.launch import take_rank_from_slurm
 from ._hooks import Hook
 from ._model.building import expect as expect_sharded_init
 from ._model.estimate import model_state
@@ -70,7 +71,7 @@ __all__ = [
     "meet", "model_state", "multiply_gradients", "of_every_rank", "open_checkpoint", "optimizer_state_of",
     "random_state", "read_alone", "read_weights", "require_sharding_before_training", "set_master",
     "set_optimizer_state", "set_random_state", "shard_while_loading", "snapshot", "stored_state_dict",
-    "wait_for_saves", "with_base",
+    "take_rank_from_slurm", "wait_for_saves", "with_base",
 ]  # fmt: skip
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}

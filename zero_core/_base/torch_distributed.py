@@ -4,7 +4,7 @@ import contextlib
 import functools
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -85,6 +85,17 @@ def group_among(parent: Any, ranks: list[int], **options: Any) -> Any:
         return c10d.new_group(ranks, use_local_synchronization=True, **options)
     finally:
         c10d._process_group_name = stock
+
+
+@contextlib.contextmanager
+def without_splitting() -> Iterator[None]:
+    """If the default group has a `device_id`, torch splits each new group off it, in a collective of all ranks."""
+    default: Any = torch.distributed.group.WORLD
+    device, default.bound_device_id = default.bound_device_id, None
+    try:
+        yield
+    finally:
+        default.bound_device_id = device
 
 
 def launched_together(group: Any) -> contextlib.AbstractContextManager:

@@ -1,5 +1,6 @@
 """The files of a checkpoint. docs/checkpoints.md specifies them."""
 
+import contextlib
 import copy
 import json
 import math
@@ -130,6 +131,16 @@ def as_path(folder: str | os.PathLike) -> Path:
             f"{folder} is a URL. A sharded checkpoint needs a folder on a file system that all ranks share."
         )
     return Path(folder).expanduser().absolute()
+
+
+def look_again(path: Path) -> None:
+    """Goes before a look at what another machine has just made.
+
+    NFS remembers for up to a minute that a name was not there. To open the folder above makes it ask the server.
+    """
+    for folder in reversed((path, *path.parents)):
+        with contextlib.suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
 def is_checkpoint(folder: str | os.PathLike) -> bool:

@@ -56,6 +56,7 @@ def locate(path: Path) -> Path:
 
 
 def open_files(path: str | os.PathLike, weights_alone: bool = False) -> Files | DeepSpeedFiles:
+    format.look_again(format.as_path(path))
     folder = locate(format.as_path(path))
     if has_deepspeeds_files(folder) and not format.is_checkpoint(folder):
         return DeepSpeedFiles(folder, weights_alone)

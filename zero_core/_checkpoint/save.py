@@ -215,6 +215,7 @@ class Saver:
                     destination.clear_old()
                     if job.options.after_commit:
                         job.options.after_commit()
+            format.look_again(destination.folder)  # The program may look for it next.
 
         if plan.asynchronous:
             return self._in_background(finish, asked=job is not None)

@@ -85,6 +85,7 @@ def pickled(objects: Any) -> bytes:
 
 
 def write_files(root: Path, data: str, rank: int, objects: dict[str, bytes], chunks: list[Chunk]) -> tuple[dict, list]:
+    format.look_again(root)
     if not (root / data).is_dir():
         raise ZeroError(
             "this rank does not see the folder that another rank made. Use a file system that all ranks share."

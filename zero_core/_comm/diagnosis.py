@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .._base.errors import ZeroError
+from .interface import ADVICE
 
 _GRACE = 1.0  # seconds for the other ranks to run into the same failure
 
@@ -31,6 +32,8 @@ class Diagnosis:
         self.report(self.activity)
         time.sleep(_GRACE)
         said = str(error).partition("\n")[0]
+        if "connectFullMesh" in said:  # Gloo's name for setting a group up.
+            return ZeroError(f"Rank {self._rank} could not connect to the others. {ADVICE} The backend said: {said}")
         if "timed out" in said.lower() or "timeout" in said.lower():
             what = f"waited in vain for the others (timeout={timeout:g} s)"
             fix = (

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from .._base import torch_distributed
 from .._base.errors import ZeroError
+from . import interface
 
 _PRIVATE = "plain_zero_"  # starts the description of each of our groups
 
@@ -59,7 +60,11 @@ class PrivateGroups:
         backends = dict(pair.split(":") for pair in dist.get_backend_config(self.parent).split(","))
         backend = "gloo" if purpose in ("messages", "cpu") else backends.get(purpose, "nccl")
         options: Any = {"timeout": self.timeout, "backend": backend, "group_desc": _PRIVATE + purpose}
-        with _polite_threads() if backend == "gloo" else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch_distributed.without_splitting())
+            if backend == "gloo":
+                stack.enter_context(_polite_threads())
+                stack.enter_context(interface.reachable(dist.get_world_size()))
             if self.parent.size() < dist.get_world_size():  # The ranks outside the parent are not here to help.
                 return torch_distributed.group_among(self.parent, self.ranks, **options)
             made = [dist.new_group(team, **options) for team in self.teams]

@@ -15,7 +15,7 @@ from .._base.errors import ZeroError
 from .._checkpoint.export import export, models_in, optimizers_in
 from .._checkpoint.locate import open_files
 from .._checkpoint.trees import as_lightnings
-from . import _doctor, _plan
+from . import _doctor, _plan, _selftest
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -67,6 +67,10 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands.add_parser("doctor", help="print versions, devices and which kernels are active")
     command.set_defaults(run=_print_doctor)
+
+    command = commands.add_parser("selftest", help="under a launcher: check training, saving, the links and the disk")
+    command.add_argument("--folder", type=Path, default=Path(), help="to save in (default: the current one)")
+    command.set_defaults(run=lambda options: _selftest.run(options.folder.expanduser()))
     return parser
 
 

@@ -1,13 +1,13 @@
 """What `shard` works out before it changes anything: the device, and how the model stands to those sharded before."""
 
 import gc
-import os
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from .._base.errors import ZeroError
+from .._comm import launch
 from .._comm.communicator import Communicator
 from .._optim.sharded_optimizer import ShardedOptimizer
 from .._params.param import PARAMS
@@ -32,8 +32,9 @@ def target_device(model: nn.Module, config: ZeroConfig) -> torch.device | None:
         device = torch.device("cuda" if torch.cuda.is_available() and may_use_gpu else "cpu")
     else:
         return None
-    if device == torch.device("cuda") and not dist.is_initialized() and "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if device == torch.device("cuda"):
+        launch.choose_gpu()
+        device = (dist.is_initialized() and dist.group.WORLD.bound_device_id) or device  # type: ignore[union-attr]
     return torch.empty(0, device=device).device  # as tensors spell it: "cuda:0" for "cuda", "cpu" for "cpu:0"
 
 

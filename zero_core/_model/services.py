@@ -11,7 +11,7 @@ from .._base.errors import announce
 from .._checkpoint.load import Checkpoint
 from .._checkpoint.save import Saver
 from .._checkpoint.snapshot import Snapshot
-from .._comm import mesh
+from .._comm import launch, mesh
 from .._comm.communicator import Communicator
 from .._comm.coordinator import Coordinator
 from .._comm.fence import Fence
@@ -154,9 +154,8 @@ _services: dict[tuple[dist.ProcessGroup | None, mesh.Mesh], Services] = {}
 
 
 def services_for(config: ZeroConfig, device: torch.device) -> Services:
-    """Under torchrun this starts the default process group if nobody has."""
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    """Under torchrun or srun this starts the default process group if nobody has."""
+    launch.connect(device)
     group = config.process_group or (dist.group.WORLD if dist.is_initialized() else None)
     ranks = [0] if group is None else dist.get_process_group_ranks(group)
     key = (group, mesh.read(config.device_mesh, ranks))

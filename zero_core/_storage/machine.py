@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from .._base.errors import ZeroError
+from . import cgroups
 
-_CGROUP = Path("/sys/fs/cgroup")
 _TRIM_BYTES = 2**22
 
 _freed = 0
@@ -27,33 +26,10 @@ def ranks_here() -> int:
     return min(int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or torch.cuda.device_count() or world, world)
 
 
-def _numbers(path: Path) -> list[int]:
-    """Empty if the file is missing or says "max"."""
-    try:
-        return [int(word) for word in path.read_text().split()]
-    except (OSError, ValueError):
-        return []
-
-
-def _table(path: Path) -> dict[str, int]:
-    try:
-        return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
-    except (OSError, ValueError):
-        return {}
-
-
 def free_memory() -> int | None:
-    """The bytes that this machine, and the container if there is one, can still give. None if unknown."""
-    limits = [kib * 1024 for name, kib in _table(Path("/proc/meminfo")).items() if name == "MemAvailable"]
-    for folder, limit, used in (
-        (_CGROUP, "memory.max", "memory.current"),
-        (_CGROUP / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
-    ):
-        if len(numbers := _numbers(folder / limit) + _numbers(folder / used)) == 2:
-            statistics = _table(folder / "memory.stat")
-            cached = statistics.get("active_file", 0) + statistics.get("inactive_file", 0)
-            limits.append(numbers[0] - numbers[1] + cached)
-    return min(limits, default=None)
+    """The bytes that this machine, and any container or job that this runs in, can still give. None if unknown."""
+    limits = [kib * 1024 for name, kib in cgroups.table(Path("/proc/meminfo")).items() if name == "MemAvailable"]
+    return min(limits + cgroups.free_memory(), default=None)
 
 
 def has_room(nbytes: int, device: torch.device) -> bool:
@@ -83,9 +59,7 @@ def _cores() -> tuple[int, int]:
     mine = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
     with contextlib.suppress(AttributeError, OSError):  # the launcher's, in case it has bound each rank to its own
         total = max(len(os.sched_getaffinity(os.getppid())), mine)
-    old_style = _numbers(_CGROUP / "cpu/cpu.cfs_quota_us") + _numbers(_CGROUP / "cpu/cpu.cfs_period_us")
-    quota = _numbers(_CGROUP / "cpu.max") or old_style
-    return mine, min(total, math.ceil(quota[0] / quota[1])) if len(quota) == 2 and quota[0] > 0 else total
+    return mine, min([total, *cgroups.cores()])
 
 
 def threads() -> int:
