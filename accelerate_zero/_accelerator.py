@@ -11,13 +11,14 @@ from typing import Any
 import accelerate
 import torch
 from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import InitProcessGroupKwargs
 from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 import zero_core
-from zero_core import ZeroError, adapter
+from zero_core import ZeroConfig, ZeroError, adapter
 from zero_core.adapter import deepspeed_files
 
 from . import _deepspeed_plugins, _deepspeed_state, _loading, _parallelism, _state
@@ -73,6 +74,9 @@ class Accelerator(Stock):
         in_file, script = config.sections.precision, "the script or the launcher's mixed_precision"
         given["mixed_precision"] = adapter.agreed("The precision", in_file, config.source, wanted, script)
         _deepspeed_plugins.restore_distributed_type()
+        handlers = [each for each in given.get("kwargs_handlers") or () if isinstance(each, InitProcessGroupKwargs)]
+        # Without one of the script's, a handler has NCCL's ten minutes, which would be too few for a large save.
+        timeouts = [each.timeout for each in handlers if each.timeout != InitProcessGroupKwargs().timeout]
         parallelism = _parallelism.take(given, accelerate.state.AcceleratorState._shared_state)
         super().__init__(**given | ({"cpu": True} if launch().get("cpu") else {}))
         self._known_checkpoints = _state.numbers_taken(self)  # from before this run, or saved by this rank
@@ -85,8 +89,9 @@ class Accelerator(Stock):
                 f"The launcher started {os.environ['WORLD_SIZE']} processes, but Accelerate's state was made without "
                 "connecting them. On a machine without GPUs, create this Accelerator before any PartialState()."
             )
-        if parallelism is not None:
-            self.zero_config = config = _parallelism.apply(parallelism, self.state, config)
+        self._parallelism = parallelism
+        self._timeout = timeouts[0] if timeouts else None
+        self.zero_config = config = self._with_own_settings(config)
         if isinstance(zero_plugin, FromDeepSpeedPlugins):
             self.state.deepspeed_plugins = zero_plugin.plugins
             self._follow_deepspeed_plugin(trains=True)
@@ -105,6 +110,12 @@ class Accelerator(Stock):
                 self.state.zero_stand_in = stand_in_for_deepspeed(config, self.gradient_accumulation_steps)
         self._show_settings(launch().get("deepspeed") or {}, self.gradient_accumulation_steps)
 
+    def _with_own_settings(self, config: ZeroConfig) -> ZeroConfig:
+        """Adds Accelerate's mesh, and its timeout unless the ZeRO settings have one."""
+        if self._timeout is not None and config.timeout == ZeroConfig.timeout:
+            config = config.replace(timeout=self._timeout.total_seconds())
+        return config if self._parallelism is None else _parallelism.apply(self._parallelism, self.state, config)
+
     @property
     def _batches_at_once(self) -> int:
         """The ranks of a tensor- or context-parallel group share one."""
@@ -121,9 +132,8 @@ class Accelerator(Stock):
     def _follow_deepspeed_plugin(self, trains: bool) -> None:
         """The plugin of a model that only runs, such as a teacher, has no say in the accumulation."""
         if isinstance(source := self.zero_plugin, FromDeepSpeedPlugins):
-            self.zero_config, self.deepspeed_config = source._resolved(), source.selected.deepspeed_config
-            if self.parallelism_config is not None:
-                self.zero_config = _parallelism.apply(self.parallelism_config, self.state, self.zero_config)
+            self.zero_config = self._with_own_settings(source._resolved())
+            self.deepspeed_config = source.selected.deepspeed_config
             if trains:
                 self.gradient_accumulation_steps = source.accumulation(self.gradient_accumulation_steps)
 

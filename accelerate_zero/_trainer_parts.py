@@ -6,9 +6,11 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import InitProcessGroupKwargs
 from torch import nn
 
 from zero_core import adapter
@@ -95,6 +97,8 @@ class ShardedTrainer(Base):
                     deepspeed_plugin = ZeroPlugin(config=selected.deepspeed_config)
             if self._zero is not None and deepspeed_plugin is not None:
                 raise ValueError("Both zero= and TrainingArguments(deepspeed=...) give the ZeRO settings. Keep one.")
+            timeout = InitProcessGroupKwargs(timeout=timedelta(seconds=self.args.ddp_timeout))
+            options["kwargs_handlers"] = [*options.get("kwargs_handlers", ()), timeout]
             return Accelerator(zero_plugin=self._zero or deepspeed_plugin, **options)
 
         with _replaced(sys.modules["transformers.trainer"], "Accelerator", make):

@@ -13,6 +13,7 @@ from zero_core import adapter
 from zero_core.adapter import deepspeed_files
 
 from ._common import CommonMixin
+from ._requeue import Requeue
 
 
 class TrainerMixin(CommonMixin):
@@ -21,6 +22,8 @@ class TrainerMixin(CommonMixin):
     engine: zero_core.Engine | None = None  # while the model is sharded
     _checkpoint: adapter.Checkpoint | None = None
     _saving: Future | None = None
+    _requeue: Requeue | None = None
+    _asynchronous: bool
     _failed = _skipped = False
     model: Any
     lr_scheduler_configs: list
@@ -128,9 +131,22 @@ class TrainerMixin(CommonMixin):
             super().teardown()
         finally:
             self._optimizers, self._lightning_module = optimizers, module
-            self._checkpoint = self._snapshot = self._saving = None
+            self._checkpoint = self._snapshot = self._saving = self._requeue = None
 
     # Training
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        self._requeue = Requeue.take_over(self.cluster_environment)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        is_between_steps = batch_idx % self.lightning_module.trainer.accumulate_grad_batches == 0
+        if self._requeue is not None and is_between_steps and self._requeue.is_due(self.lightning_module):
+            # The job is killed as soon as this save returns, so it cannot go on in the background.
+            asynchronous, self._asynchronous = self._asynchronous, False
+            self._requeue.save_and_requeue()
+            self._asynchronous = asynchronous
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         output = super().training_step(*args, **kwargs)

@@ -1,0 +1,86 @@
+"""The frameworks' timeouts, and Lightning's requeue under Slurm."""
+
+import os
+import signal
+from datetime import timedelta
+from unittest import mock
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from accelerate import InitProcessGroupKwargs
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.trainer.connectors import signal_connector
+from torch.utils.data import DataLoader
+
+import accelerate_zero
+from accelerate_zero import ZeroPlugin
+from lightning_zero import ZeroStrategy
+from tests.support.accelerate_runs import accelerator_for, reset
+from tests.support.harness import WIDTH, Tower, adamw, assert_same, settings_for
+from tests.support.lightning_runs import trainer_for
+from tests.support.ranks import DEVICE
+
+
+@pytest.mark.ranks(1)
+def test_the_frameworks_timeout_counts_unless_the_settings_have_one(tmp_path):
+    handlers = [InitProcessGroupKwargs(timeout=timedelta(hours=2))]
+    for plugin, given, expected in ((ZeroPlugin(), handlers, 7200), (ZeroPlugin(timeout=50), handlers, 50)):
+        accelerator = accelerator_for(plugin, kwargs_handlers=given)
+        assert accelerator.engine(accelerator.prepare(Tower())).config.timeout == expected
+    assert accelerator_for(ZeroPlugin(), kwargs_handlers=[InitProcessGroupKwargs()]).zero_config.timeout == 1800
+    reset()
+    arguments = transformers.TrainingArguments(tmp_path, ddp_timeout=5000, use_cpu=DEVICE == "cpu", report_to=[])
+    assert accelerate_zero.Trainer(Tower(), arguments).accelerator.zero_config.timeout == 5000
+    reset()
+
+
+class Killed(Exception):
+    pass
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, signal_at=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.signal_at, self.steps = Tower(), signal_at, []
+
+    def training_step(self, _, index):
+        if any(name.startswith("hpc_ckpt") for name in os.listdir(self.trainer.default_root_dir)) and self.signal_at:
+            raise Killed
+        self.steps.append(index)
+        x = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(10 * index + self.global_rank))
+        hidden = self.net.blocks[0](x.to(self.device))
+        if (index, self.global_rank) == (self.signal_at, 1):  # in the middle of a backward, and on one rank first
+            hidden.register_hook(lambda _: signal.raise_signal(signal.SIGUSR1))
+        return self.net(hidden).square().mean()
+
+    def configure_optimizers(self):
+        return adamw(self.parameters())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [3, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_a_requeue_signal_saves_between_two_steps_and_the_next_job_resumes(stage, tmp_path):
+    world, rank = str(dist.get_world_size()), str(dist.get_rank())
+    slurm = {"NTASKS": world, "NTASKS_PER_NODE": world if DEVICE == "cpu" else "1", "PROCID": rank, "JOB_ID": "7"}
+    slurm |= {"LOCALID": os.environ["LOCAL_RANK"], "NODEID": "0" if DEVICE == "cpu" else rank, "JOB_NAME": "train"}
+
+    def fit(module, folder):
+        folder.mkdir(exist_ok=True)
+        strategy = ZeroStrategy(async_checkpoints=True, **settings_for(stage))
+        options = {"max_epochs": 1, "accumulate_grad_batches": 2, "default_root_dir": folder}
+        trainer = trainer_for(strategy, plugins=[SLURMEnvironment()], **options)
+        trainer.fit(module, DataLoader(range(8 * int(world))))
+        return module.state_dict(), trainer.optimizers[0].state_dict()["state"]
+
+    variables = mock.patch.dict(os.environ, {f"SLURM_{name}": value for name, value in slurm.items()})
+    with variables, mock.patch.object(signal_connector, "call", return_value=0) as scontrol:
+        straight = fit(Module(), tmp_path / "straight")
+        with pytest.raises(Killed):
+            fit(Module(signal_at=2), tmp_path / "requeued")
+        assert scontrol.call_args_list == [mock.call(["scontrol", "requeue", "7"])] * (rank == "0")
+        assert_same(fit(resumed := Module(), tmp_path / "requeued"), straight, 0)
+        assert resumed.steps == [4, 5, 6, 7]
