@@ -32,12 +32,15 @@ def main() -> int:
         action=argparse.BooleanOptionalAction,
         help="Whether `import deepspeed` gives plain-zero's. By default it does where DeepSpeed is not installed.",
     )
+    parser.add_argument("--zero", action="append", default=[], metavar="NAME=VALUE", help=deepspeed_files.FLAG_HELP)
     if sys.argv[1:2] != ["launch"]:
         print(f"usage: {parser.usage}\nThe flags are those of `accelerate launch`. Add -h to list them.")
         return 0 if sys.argv[1:2] in (["-h"], ["--help"]) else 2
     flags = parser.parse_args(sys.argv[2:])
     with tempfile.TemporaryDirectory() as folder:
         try:
+            deepspeed_files.export_overrides(flags.zero)
+            ZeroConfig()  # A wrong value is reported here once, and not by every rank.
             _adapt(flags, Path(folder, "config.yaml"))
         except (ValueError, OSError) as error:
             print(f"accelerate-zero: {error}", file=sys.stderr)

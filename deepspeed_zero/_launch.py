@@ -6,6 +6,9 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from zero_core import ZeroConfig
+from zero_core.adapter import deepspeed_files
+
 from . import _launch_slots
 from ._launch_ranks import Job, run_ranks
 from ._launch_ssh import Ssh
@@ -17,6 +20,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     flags = _parser().parse_args(arguments)
     try:
         _check(flags)
+        deepspeed_files.export_overrides(flags.zero)
+        ZeroConfig()  # A wrong value is reported here once, and not by every rank.
         return _launch(flags)
     except (ValueError, OSError) as error:
         print(f"deepspeed-zero: {error}", file=sys.stderr)
@@ -50,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--launcher_args", default="", help="not supported")
 
     add = parser.add_argument_group("the ranks").add_argument
+    add("--zero", action="append", default=[], metavar="NAME=VALUE", help=deepspeed_files.FLAG_HELP)
     add("--module", action="store_true", help="the script is a module, as with python -m")
     add("--no_python", action="store_true", help="the script is a program")
     add("--no_local_rank", action="store_true", help="do not give the script --local_rank=N")

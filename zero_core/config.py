@@ -12,7 +12,7 @@ from annotated_types import Ge, Gt, Interval, Predicate
 from torch.distributed.device_mesh import DeviceMesh
 
 from ._base.validation import expected, validate
-from ._settings import _deepspeed
+from ._settings import _deepspeed, _overrides
 from ._settings._sections import Sections
 from ._settings._text_files import suggestion
 
@@ -79,6 +79,8 @@ class ZeroConfig:
     source: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
+        for name, value in _overrides.read().items():
+            object.__setattr__(self, name, value)
         if self.device_mesh is None and self.sections.shard_size:
             object.__setattr__(self, "device_mesh", (-1, self.sections.shard_size))
         for name in ("units", "device_mesh"):
@@ -113,7 +115,8 @@ class ZeroConfig:
         return cls(**_deepspeed.read(config))
 
     def _invalid(self, name: str, wanted: str) -> ValueError:
-        return ValueError(f"ZeroConfig: {name} must be {wanted}, not {getattr(self, name)!r}.")
+        origin = f" It is set by --zero or {_overrides.variable(name)}." if name in _overrides.read() else ""
+        return ValueError(f"ZeroConfig: {name} must be {wanted}, not {getattr(self, name)!r}.{origin}")
 
     def replace(self, **settings: Any) -> "ZeroConfig":
         """A copy with some fields changed."""

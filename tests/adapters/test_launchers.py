@@ -103,6 +103,16 @@ def test_tensor_parallel_example_under_torchrun(tiny, tmp_path):
     assert float(after) < float(before) and (tmp_path / "model" / "config.json").is_file()
 
 
+@pytest.mark.exhaustive
+def test_ray_example_on_a_local_cluster(tiny, tmp_path, monkeypatch):
+    pytest.importorskip("ray.train.torch")
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    local = "ray.init('local', num_cpus=2, include_dashboard=False, _node_ip_address='127.0.0.1')"
+    script = f"import ray, runpy; {local}; runpy.run_path('ray_train.py', run_name='__main__')"
+    output = finish(start(sys.executable, "-c", script, *example_options(tiny, tmp_path), cwd=ROOT / "examples"))
+    assert_learned(output, tmp_path)
+
+
 def check_stock_script(output, folder, stage, steps):
     assert f"plain-zero: stage {stage} on 2 ranks" in output
     result = torch.load(folder / "result.pt")

@@ -1,7 +1,9 @@
 """Each private API and undocumented behaviour of torch in zero_core/_base. A failure here explains others."""
 
+import re
 import weakref
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.ranks import DEVICE
-from zero_core._base import modes, torch_autograd, torch_distributed, torch_optim, torch_tensors
+from zero_core._base import modes, torch_autograd, torch_check, torch_distributed, torch_optim, torch_tensors
 from zero_core._comm import communicator
 
 
@@ -192,3 +194,15 @@ def test_some_ranks_make_a_group_although_they_have_unequally_many():
         group = torch_distributed.group_among(parent, [0, 1], timeout=timedelta(seconds=20), backend="gloo")
         dist.all_reduce(count := torch.ones(1), group=group)
         assert count == 2
+
+
+def test_a_torch_that_lacks_a_private_api_is_refused_by_name(monkeypatch):
+    monkeypatch.delattr(torch._C, "_storage_Use_Count")
+    with pytest.raises(ImportError, match=r"needs torch._C._storage_Use_Count, which torch .* Install a torch from"):
+        torch_check.check()
+
+
+def test_every_use_of_torchs_compiled_module_is_checked():
+    source = "".join(path.read_text() for path in Path(torch_check.__file__).parent.glob("*.py"))
+    used = set(re.findall(r"\btorch\.(_C\.[\w.]+\w)", source)) - {"_C._cuda_getCurrentRawStream"}
+    assert len(used) > 20 and [name for name in used if not name.startswith(tuple(torch_check.NEEDED))] == []

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 
+import zero_core
 import zero_kernels
-from tests.support.harness import Run, assert_same, compare, settings_for, started
+from tests.support.harness import Run, Tower, assert_same, compare, settings_for, started
 from tests.support.probes import exchanges
 from tests.support.ranks import DEVICE
 from zero_core import ZeroError
@@ -168,6 +169,59 @@ def test_a_collective_in_a_backward_that_went_ahead_waits_for_a_rank_that_is_beh
         run.record()
 
     compare(program, stage, timeout=20)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("stage", "place"), [(2, "before the step"), (3, "before backward"), (3, "in forward"), (3, "in backward")]
+)
+@pytest.mark.skipif(DEVICE != "cpu", reason="on NCCL an early receive blocks the collectives behind it")
+def test_a_receive_that_was_posted_earlier_can_be_waited_for_anywhere(stage, place):
+    def program(run):
+        model, optimizer = run.start()
+        token = torch.ones(1, device=DEVICE)
+
+        def at(here):
+            if (step, here) == (4, place):
+                posted.wait() if run.rank == 0 else dist.send(token, 0)
+
+        def through(block, x):
+            if block is model.blocks[1]:
+                at("in forward")
+                x.register_hook(lambda _: at("in backward"))
+            return block(x)
+
+        for step in range(6):
+            posted = dist.irecv(token, 1) if (step, run.rank) == (4, 0) else None
+            loss = run.loss(model, through=through)
+            at("before backward")
+            run.backward(loss)
+            clip_grad_norm_(model.parameters(), 0.1)
+            at("before the step")
+            optimizer.step()
+            optimizer.zero_grad()
+        run.record()
+
+    compare(program, stage, timeout=20)
+
+
+@pytest.mark.ranks(2)
+def test_a_longer_forward_is_served_by_a_rank_that_turns_to_a_model_on_another_group():
+    group = dist.new_group([0, 1])
+
+    def program(run):
+        (model, optimizer), other = run.start(), Tower().to(DEVICE).requires_grad_(False)
+        engine = run.settings and zero_core.shard(other, **run.settings, process_group=group)
+        for step in range(6):
+            loss = run.loss(model, route=[0, 1, 2, 0] if (step, run.rank) == (4, 0) else None)
+            run.backward(loss * other(run.batch()).mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        run.record()
+        if engine:
+            engine.detach()
+
+    compare(program, 3, timeout=20)
 
 
 @pytest.mark.ranks(2)

@@ -40,6 +40,7 @@ def loss_of(model, item):
 
 @TWO_BY_TWO
 @STAGES
+@pytest.mark.sampled(slice(1))
 def test_accelerate_equals_one_process_and_resumes(stage, tmp_path):
     def start(seed):
         parallelism = ParallelismConfig(dp_shard_size=batches(), tp_size=2)
@@ -66,6 +67,7 @@ def test_accelerate_equals_one_process_and_resumes(stage, tmp_path):
 
 @pytest.mark.ranks(4)
 @STAGES
+@pytest.mark.sampled(slice(-1, None))
 def test_context_parallel_ranks_share_a_batch_and_the_state(stage):
     """torch has ring attention only on a GPU, so here each rank takes its half of a loss that has none."""
     parallelism = ParallelismConfig(dp_shard_size=2, cp_size=2)
@@ -106,6 +108,7 @@ def test_sizes_that_do_not_fit_are_refused():
 @TWO_BY_TWO
 @STAGES
 @pytest.mark.skipif(not hasattr(transformers, "DistributedConfig"), reason="its tp_plan has no DTensors")
+@pytest.mark.sampled(slice(-1, None))
 def test_the_trainer_with_a_tp_plan_equals_one_process_and_resumes_without_it(stage, tmp_path):
     if dist.get_rank() == 0:
         tp.llama(vocab_size=38).save_pretrained(tmp_path / "base")
@@ -167,6 +170,7 @@ class Module(lightning.LightningModule):
 
 @TWO_BY_TWO
 @STAGES
+@pytest.mark.sampled(slice(-1, None))
 def test_lightning_equals_one_process_and_resumes(stage, tmp_path):
     def fit(epochs, resume=None):
         strategy, module = lightning_zero.ZeroStrategy(tensor_parallel_size=2, **settings_for(stage)), Module()
@@ -185,6 +189,7 @@ def test_lightning_equals_one_process_and_resumes(stage, tmp_path):
 
 @TWO_BY_TWO
 @STAGES
+@pytest.mark.sampled(slice(1))
 def test_fabric_equals_one_process(stage):
     strategy = lightning_zero.ZeroFabricStrategy(tensor_parallel_size=2, **settings_for(stage))
     fabric = lightning.Fabric(strategy=strategy, **cluster("lightning.fabric"))

@@ -71,6 +71,7 @@ def test_replicas_shards_and_slices_in_any_order():
 
 @TWO_BY_TWO
 @STAGES
+@pytest.mark.sampled(slice(-1, None))
 def test_a_partial_gradient_is_summed_over_the_tensor_parallel_group(stage):
     def run(mesh):
         torch.manual_seed(0)
@@ -140,6 +141,7 @@ def swaps_state(model, optimizer):
     "update",
     [by_hand, decays_and_clips_each, assigns_gradients, clamps_weights, freezes_and_moves, other_norms, swaps_state],
 )
+@pytest.mark.sampled(slice(0, None, 5))
 def test_loops_that_touch_gradients_and_weights(stage, update):
     def loop(model, optimizer, batches):
         for step in range(3):
@@ -157,6 +159,7 @@ def test_loops_that_touch_gradients_and_weights(stage, update):
 
 @TWO_BY_TWO
 @STAGES
+@pytest.mark.sampled(slice(-1, None))
 def test_recomputation_and_autograd_grad(stage):
     model, _, _, mine = started(stage)
     plain, x = tp.llama(), tp.tokens(0, mine[0])
@@ -168,6 +171,7 @@ def test_recomputation_and_autograd_grad(stage):
 
 @TWO_BY_TWO
 @STAGES
+@pytest.mark.sampled(slice(-1, None))
 def test_all_ranks_skip_a_step_that_overflows_in_one_slice(stage):
     model, optimizer, engine, mine = started(stage, param_dtype=torch.float16)
     scaler, before = torch.amp.GradScaler(DEVICE, 4.0), engine.full_state_dict()
@@ -187,6 +191,7 @@ def test_all_ranks_skip_a_step_that_overflows_in_one_slice(stage):
 
 @TWO_BY_TWO
 @STAGES
+@pytest.mark.sampled(slice(-1, None))
 def test_one_rank_reads_and_saves_alone_while_the_others_train_on(stage, tmp_path):
     model, optimizer, engine, mine = started(stage)
     for step in range(6):
@@ -203,6 +208,7 @@ def test_one_rank_reads_and_saves_alone_while_the_others_train_on(stage, tmp_pat
 @TWO_BY_TWO
 @STAGES
 @pytest.mark.parametrize("lazily", [False, True])
+@pytest.mark.sampled(slice(-1, None))
 def test_detach_leaves_ordinary_dtensors_and_shard_takes_them_again(stage, lazily):
     model, optimizer, engine, mine = started(stage, param_dtype=torch.bfloat16)
     engine.detach()
@@ -227,6 +233,7 @@ def alone():
 @pytest.mark.ranks(4)
 @STAGES
 @pytest.mark.parametrize("layouts", ["mesh one", "mesh four", "one mesh", "four mesh"])
+@pytest.mark.sampled(slice(1, None, 4))
 def test_a_checkpoint_resumes_under_another_mesh(stage, layouts, tmp_path):
     def start(layout, seed):
         mesh, model = tp.usual_mesh(), tp.llama(seed)
@@ -253,6 +260,7 @@ def test_a_checkpoint_resumes_under_another_mesh(stage, layouts, tmp_path):
 
 @TWO_BY_TWO
 @STAGES
+@pytest.mark.sampled(slice(-1, None))
 def test_masters_are_saved_exported_and_loaded_in_full_and_a_frozen_base_is_known_again(stage, tmp_path):
     def start(seed):
         model = tp.llama()
@@ -322,6 +330,7 @@ def test_what_cannot_work_is_refused_by_name():
 
 @TWO_BY_TWO
 @STAGES
+@pytest.mark.sampled(slice(-1, None))
 def test_a_write_that_differs_is_named_and_one_that_differs_only_by_slice_is_not(stage):
     model, optimizer, _, mine = started(stage)
 
@@ -333,3 +342,36 @@ def test_a_write_that_differs_is_named_and_one_that_differs_only_by_slice_is_not
     if dist.get_world_size() > 2:
         (warning,) = warnings_of(lambda: train(lambda weight: weight.mul_(1 + mine[0])))
         assert "different values to lm_head.weight." in warning
+
+
+@TWO_BY_TWO
+@pytest.mark.parametrize("stage", [3, pytest.param(2, marks=pytest.mark.exhaustive)])
+def test_compiled_blocks(stage):
+    model, optimizer, _, mine = started(stage)
+    torch.compiler.reset()
+    for layer in model.model.layers:
+        layer.mlp.compile(backend="aot_eager")
+    norms = tp.train(model, optimizer, range(4), mine)
+    assert_same((tp.state_of(model, optimizer), norms), expected(4), TOLERANCE)
+
+
+@TWO_BY_TWO
+def test_uneven_evaluation_and_then_a_collective_of_the_data_parallel_ranks():
+    model, optimizer, _, mine = started(2, timeout=20)
+    tp.train(model, optimizer, range(2), mine)
+    count = torch.zeros(1, device=DEVICE)
+    with torch.no_grad():
+        for _ in range(1 + 2 * mine[0]):
+            count += model(tp.tokens(0, 0)).logits.isfinite().all()
+    dist.all_reduce(count, group=tp.usual_mesh()["dp"].get_group())
+    assert count == (dist.get_world_size() // 2) ** 2
+
+
+@TWO_BY_TWO
+def test_each_slice_may_be_scaled_by_its_own_norm():
+    model, optimizer, _, mine = started(2)
+    tp.loss_of(model, 0, mine[0]).backward()
+    for scale in (lambda grad: grad.div_(grad.norm()), lambda grad: grad.mul_(2 / grad.norm())):
+        scale(model.lm_head.weight.grad.to_local())
+    optimizer.step()
+    assert_same(model.lm_head.weight.grad.to_local().norm().item(), 2.0)

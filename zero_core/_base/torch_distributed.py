@@ -32,7 +32,7 @@ def cpu_backend(group: Any) -> Any:
 _COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ reduce_ allgather_ _allgather_base_ allgather_coalesced_
 allgather_into_tensor_coalesced_ reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_ gather_ scatter_
 alltoall_ alltoall_base_ barrier monitored_barrier_""".split()
-POINT_TO_POINT = ("send", "recv", "recv_any_source")
+OTHER_CALLS = ("send", "recv", "recv_any_source", "start_coalescing")
 
 
 @functools.cache
@@ -61,13 +61,19 @@ def intercept_collectives(before: Callable[[Any, str, bool], None], before_shutd
     for name in (*_COLLECTIVES, "send", "recv_", "recv_any_source_"):
         intercept(getattr(torch.ops.c10d, name).default)
 
-    shut_down = group_class.shutdown
+    shut_down, start_coalescing = group_class.shutdown, group_class._start_coalescing
+
+    def start_batch(group: Any, *args: Any) -> None:
+        """NCCL holds back all that is launched during a batch, so whatever `before` has to do must come first."""
+        before(group, "start_coalescing", False)
+        start_coalescing(group, *args)
 
     def shutdown(group: Any) -> None:
         before_shutdown(group)
         shut_down(group)
 
     group_class.shutdown = shutdown  # type: ignore[method-assign, assignment]
+    group_class._start_coalescing = start_batch  # type: ignore[method-assign, assignment]
     return library  # the cache keeps it, and so the kernels, alive
 
 

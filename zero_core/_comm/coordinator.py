@@ -33,6 +33,7 @@ from .unfenced import Position, Unfenced
 Summary = Callable[[], Hashable]
 
 _meetings = itertools.count(1)
+_coordinators: weakref.WeakSet["Coordinator"] = weakref.WeakSet()  # of more than one rank
 
 
 class _Postponed(NamedTuple):
@@ -47,7 +48,9 @@ class Coordinator:
         self.comm = comm
         self.rounds = 0
         self.alike = False  # whether all ranks came to the last round with the same request and summary
-        self.peers_may_be_busy = True  # until the first tensor-parallel collective after a backward or a meeting
+        self.peers_may_be_busy = (
+            True  # until the first tensor-parallel collective of a training forward, or after a meeting
+        )
         self.failure: str | None = None  # All ranks raise it in their next round, unless each has one.
         self.last_meeting = 0  # orders this process's coordinators alike on all the ranks that they share
         self.unfenced = Unfenced(comm)
@@ -58,6 +61,8 @@ class Coordinator:
         self._replay = Replay(self._targets.get)
         self._postponed: _Postponed | None = None
         self._went_ahead = False  # and has yet to read the answers
+        if comm.world > 1:
+            _coordinators.add(self)
 
     def register(self, target: Any) -> int:
         """An id by which ranks name `target` to each other. All ranks register their objects in the same order."""
@@ -101,7 +106,7 @@ class Coordinator:
     def postpone(self, phase: Phase, label: str, then: Callable[[], None] = lambda: None) -> None:
         """Like `wait_at` followed by `then`, but only at this rank's next request, or at `catch_up`."""
         self.catch_up()
-        if self.comm.world == 1 or self._replay.is_under_way:
+        if self.comm.world == 1 or self._replay.is_under_way or self._replay.is_cautious:
             self.wait_at(phase, label)
             then()
         else:
@@ -126,18 +131,33 @@ class Coordinator:
             with internal():
                 self._ask(self._postponed.wait)
 
-    def before_foreign_call(self, will_meet: bool) -> None:
-        """The program is about to communicate. It may block there, so no rank must be left waiting for this one."""
+    def before_foreign_call(self, will_meet: bool, may_be_waited_for_later: bool) -> None:
+        """The program is about to communicate. It may block there, so no rank must be left waiting for this one.
+
+        Nobody sees it wait for an asynchronous call. So after one, the ranks leave nothing open for a while.
+        """
         if self.turn.waits_for_ranks:
             return
-        replay = self._replay
-        replay.disturbed |= replay.is_under_way
+        self._replay.disturbed |= self._replay.is_under_way or may_be_waited_for_later
         if not will_meet:
-            self.catch_up()
-            if replay.unasked_until is not None:
-                replay.disturbed = True
-                self.wait_at(replay.unasked_until, "before a collective, send or recv of the program's own")
+            self._leave_nothing_open()
             self._wait_for_tensor_parallel_peers()
+
+    def _leave_nothing_open(self) -> None:
+        self.catch_up()
+        if self._went_ahead:
+            with self.turn:
+                self._finish_exchange(None)
+        if (phase := self._replay.unasked_until) is not None:
+            self.wait_at(phase, "before the program's own communication")
+
+    def _close_others(self) -> None:
+        """To the coordinators of other process groups, this one's rounds are calls of the program's."""
+        for other in list(_coordinators):
+            is_open = other._postponed is not None or other._replay.unasked_until is not None
+            is_this_threads = other.turn.training_thread == threading.get_ident() or in_backward()
+            if is_open and is_this_threads and not other.turn.waits_for_ranks and other.comm.groups.exist():
+                other._leave_nothing_open()
 
     def _wait_for_tensor_parallel_peers(self) -> None:
         """Their collectives are not fenced. But before the first of a forward, a peer may be saving or reading."""
@@ -184,6 +204,8 @@ class Coordinator:
             self.comm.diagnosis.activity = mine.describe()
             self.turn.waits_for_ranks = True
             try:
+                if len(_coordinators) > 1:
+                    self._close_others()
                 return self._serve_until(mine, note, position, summary)
             finally:
                 self.turn.waits_for_ranks = False
@@ -227,7 +249,9 @@ class Coordinator:
         if not self._went_ahead:
             self._replay.begin_expected(self.find)
         self._went_ahead = False
-        if not agreed.all_came_along():
+        if agreed.all_came_along():
+            self._replay.unasked_until = None
+        else:
             self._replay.stop_before_reductions()
         return None
 

@@ -15,6 +15,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 
 from .._base import torch_autograd, torch_distributed, torch_modules
@@ -75,19 +76,19 @@ class Fence:
             self._coordinator.last_meeting = -abs(self._coordinator.last_meeting)
 
     def start_of_forward(self) -> None:
-        self._coordinator.peers_may_be_busy = True
+        # Not in evaluation: ranks may run any number of those forwards, and then wait where they serve nobody.
+        self._coordinator.peers_may_be_busy |= torch.is_grad_enabled()
         self._waited_in_forward = False
 
     def before_collective(self, group: dist.ProcessGroup, name: str, blocking: bool) -> None:
         if os.getpid() != self._process:
             return
         coordinator = self._coordinator
-        is_of_all = name not in torch_distributed.POINT_TO_POINT and torch_distributed.group_includes(
-            group, self._comm.groups.ranks
-        )
+        is_collective = name not in torch_distributed.OTHER_CALLS
+        is_of_all = is_collective and torch_distributed.group_includes(group, self._comm.groups.ranks)
         waits = is_of_all and self._waits(blocking)
         if threading.get_ident() == coordinator.turn.training_thread or torch_autograd.in_backward():
-            coordinator.before_foreign_call(will_meet=waits)
+            coordinator.before_foreign_call(will_meet=waits, may_be_waited_for_later=not (blocking and is_collective))
         if not is_of_all:
             return
         key = zlib.crc32(group.group_name.encode())

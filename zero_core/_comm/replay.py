@@ -69,7 +69,8 @@ class Replay:
         self._offered: list[Step] = []
         self._caution = 0
         self.disturbed = False  # on this rank, since the last round
-        # After ranks have gone ahead, one that is behind may be waiting with a request, until a round gets this far.
+        # After ranks have gone ahead, one may be behind, and wait with a request. That is over when all are known to
+        # want the same, or a round gets this far.
         self.unasked_until: Phase | None = None
         self._served_early: set[Request] = set()
 
@@ -81,6 +82,10 @@ class Replay:
     @property
     def is_under_way(self) -> bool:
         return self._run is not None and bool(self._run.ahead)
+
+    @property
+    def is_cautious(self) -> bool:
+        return bool(self._caution) or self.disturbed
 
     @property
     def reduces_next(self) -> bool:
@@ -112,7 +117,7 @@ class Replay:
         offered, self._offered, self.disturbed = self._offered, [], False
         if any(offer.disturbed for offer in offers):
             self._caution = _CAUTION
-        if self.unasked_until is not None and winner.phase >= self.unasked_until:
+        if self.unasked_until is not None and (unanimous or winner.phase >= self.unasked_until):
             self.unasked_until = None
             self._served_early.clear()
         self._served_early.discard(winner)
@@ -155,7 +160,7 @@ class Replay:
     def expects_backward(self) -> bool:
         """Whether a forward has just gone by its plan, and a backward is likely to go ahead after it."""
         run, (_, first) = self._run, self._expected()
-        if self._caution or self.disturbed or run is None or first is None or first.phase != Phase.BACKWARD:
+        if self.is_cautious or run is None or first is None or first.phase != Phase.BACKWARD:
             return False
         plan = self._plans.get(run.key)
         return run.key[1].phase == Phase.FORWARD and not run.unwanted and plan is not None and run.done == plan.requests
@@ -163,7 +168,7 @@ class Replay:
     def may_go_ahead(self, mine: Request, after_forward: bool) -> bool:
         """`after_forward` says that this rank has postponed its wait at the end of forward."""
         key = self._expected()
-        if key[1] != mine or self._caution or self.disturbed:
+        if key[1] != mine or self.is_cautious:
             return False
         if not (self.expects_backward() if after_forward else self._run is None):
             return False

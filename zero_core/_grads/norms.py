@@ -151,8 +151,12 @@ class GradNorms:
             return
         factor = factor.clone()
         edit: Edit = ("mul_", (factor,), {})
-        signature = _signature(factor)
-        if not factor.is_cpu:  # To read it now would stall the GPU, so the step's audit compares it later.
+        # One slice under tensor parallelism may rightly have a factor of its own.
+        is_per_slice = len(shards) == 1 and bool((zparam := PARAMS.get(shards[0].param_id)) and zparam.split)
+        signature = "scale" if is_per_slice else _signature(factor)
+        if not (
+            factor.is_cpu or is_per_slice
+        ):  # To read it now would stall the GPU, so the step's audit compares it later.
             self.gpu_factors.append(factor)
         is_fp64 = factor.dtype == torch.float64
         products: dict[tuple, tuple[Tensor, Tensor | None]] = {}

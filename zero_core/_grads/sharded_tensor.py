@@ -132,7 +132,7 @@ def edit_signature(name: str, shard: LocalShard, operands: list) -> str:
         return name
     plain = [operand for operand in operands if not isinstance(operand, ShardedTensor)]
     if (zparam := PARAMS.get(shard.param_id)) and zparam.split:  # Each slice rightly has operands of its own.
-        plain = [operand for operand in plain if not (isinstance(operand, Tensor) and operand.ndim)]
+        plain = [operand for operand in plain if not isinstance(operand, Tensor)]
     return f"{name}{[operand.sum().item() if isinstance(operand, Tensor) else operand for operand in plain]}"
 
 

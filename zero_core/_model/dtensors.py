@@ -31,6 +31,9 @@ class LinkedParameter(DTensor):
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # The hooks of its module have gathered it.
+            with no_subclass_overrides():
+                return func(*args, **kwargs)
         if func in (torch.autograd.grad, torch.autograd.backward):
             return gather_on_access.differentiate(func, args, kwargs, (GatherOnAccess, LinkedParameter))
         leaves = [] if func in METADATA else map(local_of, tree_leaves((args, kwargs)))
@@ -61,6 +64,13 @@ class LinkedParameter(DTensor):
     def data(self, value: Tensor) -> None:
         local_of(self).data = _slice_of(self, value)
         _follow_local(self)
+
+    @staticmethod
+    def __tensor_unflatten__(*args: Any) -> Tensor:
+        """The compiler demands a stand-in of the same class."""
+        tensor = DTensor.__tensor_unflatten__(*args)
+        tensor.__class__ = LinkedParameter
+        return tensor
 
     # A copy is an ordinary DTensor.
 

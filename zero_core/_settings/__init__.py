@@ -8,11 +8,12 @@ from . import _schedules as schedules
 from ._building import build_optimizer, build_scheduler, scheduler_arguments
 from ._deepspeed import read, warn_of_ignored
 from ._loss_scaler import LossScaler
+from ._overrides import FLAG_HELP, export_overrides
 from ._sections import Section
 from ._text_files import check_depth, path_or_none, read_json, read_text, suggestion, typed, unique_keys
 
 __all__ = [
-    "LossScaler", "Section", "build_optimizer", "build_scheduler", "check_depth", "optimizers", "path_or_none", "read",
-    "read_json", "read_text", "scheduler_arguments", "schedules", "suggestion", "typed", "unique_keys",
-    "warn_of_ignored",
+    "FLAG_HELP", "LossScaler", "Section", "build_optimizer", "build_scheduler", "check_depth", "export_overrides",
+    "optimizers", "path_or_none", "read", "read_json", "read_text", "scheduler_arguments", "schedules", "suggestion",
+    "typed", "unique_keys", "warn_of_ignored",
 ]  # fmt: skip

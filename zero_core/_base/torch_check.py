@@ -1,0 +1,33 @@
+"""Refuses, by name and at import, a torch that lacks a private API that the modules beside this one use."""
+
+import operator
+
+import torch
+import torch.distributed
+
+_TESTED = "2.11 to 2.13"
+NEEDED = """
+_C.DisableTorchFunction _C.DisableTorchFunctionSubclass _C.DispatchKey.BackendSelect _C.DispatchKeySet _C.TensorBase
+_C._AutoDispatchBelowADInplaceOrView _C._DisableAutocast _C._ExcludeDispatchKeyGuard
+_C._autograd._pop_saved_tensors_default_hooks _C._autograd._push_saved_tensors_default_hooks
+_C._autograd._saved_tensors_hooks_is_enabled _C._autograd._top_saved_tensors_default_hooks _C._current_autograd_node
+_C._current_graph_task_id _C._disabled_torch_function_impl _C._dispatch_keys _C._dispatch_keyset_full_after
+_C._is_any_autocast_enabled _C._is_torch_function_all_disabled _C._len_torch_dispatch_stack _C._nn.flatten_dense_tensors
+_C._parse_dispatch_key _C._set_grad_enabled _C._storage_Use_Count _C._storage_address _foreach_add_
+Tensor._make_subclass Tensor._make_wrapper_subclass Tensor._use_count Tensor.grad_dtype
+autograd.Variable._execution_engine.queue_callback autograd.profiler._is_profiler_enabled
+distributed.ProcessGroup._get_backend distributed.ProcessGroup._start_coalescing distributed.ProcessGroup.shutdown
+distributed._coalescing_manager distributed.distributed_c10d._process_group_name
+distributed.distributed_c10d._world.pg_group_ranks distributed.distributed_c10d._world.pg_map
+""".split()
+
+
+def check() -> None:
+    for name in NEEDED:
+        try:
+            operator.attrgetter(name)(torch)
+        except AttributeError:
+            raise ImportError(
+                f"plain-zero needs torch.{name}, which torch {torch.__version__} does not have. Install a torch from "
+                f"{_TESTED} with torch.distributed, or a newer plain-zero."
+            ) from None
