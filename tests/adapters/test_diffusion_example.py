@@ -48,6 +48,7 @@ def under_ddp(tmp_path_factory):
 
 
 @pytest.mark.parametrize("stage", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
+@pytest.mark.exhaustive
 def test_the_launched_script_equals_ddp_and_resumes(stage, under_ddp, tmp_path):
     config, script = f"examples/configs/zero{stage}_cpu.yaml", "examples/accelerate_diffusion_lora.py"
     output = launch("accelerate-zero", "--config", config, script, *OPTIONS, "--out", tmp_path)

@@ -70,6 +70,7 @@ def test_accelerate_example_under_the_stock_launcher(stage, tiny, tmp_path):
     assert_learned(output, tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_lightning_example(tiny, tmp_path):
     command = sys.executable, "examples/lightning_lora.py", "--strategy", "zero3", *example_options(tiny, tmp_path)
     assert_learned(finish(start(*command)), tmp_path)

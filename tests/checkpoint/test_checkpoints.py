@@ -176,7 +176,8 @@ def save_and_die(folder, victim, point):
         engine.save(folder / "old", extra=3)
         engine.save(folder / "new", extra=3)
     sys.setprofile(None)
-    (folder / f"count{dist.get_rank()}").write_text(str(seen[0]))
+    if point is None:
+        (folder / f"count{dist.get_rank()}").write_text(str(seen[0]))
 
 
 def survivors(folders):

@@ -30,6 +30,7 @@ def test_loop(name):
 
 
 @pytest.mark.ranks(4)
+@pytest.mark.exhaustive
 def test_precision_optimizers_and_resume(tmp_path):
     with mock.patch.dict(harness.SETTINGS, device_mesh=init_device_mesh(DEVICE, (2, 2))):
         precision_cases.check_masters_follow_an_fp32_optimizer(3, torch.bfloat16, "adamw")

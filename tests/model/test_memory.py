@@ -138,6 +138,7 @@ def hooks_of(model, optimizer):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.sampled(slice(-1, None))
 def test_rounds_of_shard_train_detach_leave_nothing(stage):
     model, sizes = Tower(2, WIDTH).to(DEVICE), []
     attributes = [set(vars(thing)) for thing in (*model.modules(), *model.parameters())]

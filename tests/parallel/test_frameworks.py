@@ -189,7 +189,7 @@ def test_lightning_equals_one_process_and_resumes(stage, tmp_path):
 
 @TWO_BY_TWO
 @STAGES
-@pytest.mark.sampled(slice(1))
+@pytest.mark.exhaustive
 def test_fabric_equals_one_process(stage):
     strategy = lightning_zero.ZeroFabricStrategy(tensor_parallel_size=2, **settings_for(stage))
     fabric = lightning.Fabric(strategy=strategy, **cluster("lightning.fabric"))

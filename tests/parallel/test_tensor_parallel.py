@@ -345,7 +345,8 @@ def test_a_write_that_differs_is_named_and_one_that_differs_only_by_slice_is_not
 
 
 @TWO_BY_TWO
-@pytest.mark.parametrize("stage", [3, pytest.param(2, marks=pytest.mark.exhaustive)])
+@STAGES
+@pytest.mark.exhaustive
 def test_compiled_blocks(stage):
     model, optimizer, _, mine = started(stage)
     torch.compiler.reset()
