@@ -17,6 +17,7 @@ from tests.support import tensor_parallel as tp
 from tests.support.accelerate_runs import accelerator_for, reset
 from tests.support.harness import adamw, assert_same, settings_for
 from tests.support.lightning_runs import cluster, trainer_for
+from tests.support.probes import forget_leftover_models
 from tests.support.ranks import DEVICE
 from zero_core import ZeroError
 
@@ -42,6 +43,8 @@ def loss_of(model, item):
 @STAGES
 @pytest.mark.sampled(slice(1))
 def test_accelerate_equals_one_process_and_resumes(stage, tmp_path):
+    forget_leftover_models()
+
     def start(seed):
         parallelism = ParallelismConfig(dp_shard_size=batches(), tp_size=2)
         accelerator = accelerator_for(ZeroPlugin(**settings_for(stage)), parallelism_config=parallelism)
@@ -110,6 +113,7 @@ def test_sizes_that_do_not_fit_are_refused():
 @pytest.mark.skipif(not hasattr(transformers, "DistributedConfig"), reason="its tp_plan has no DTensors")
 @pytest.mark.sampled(slice(-1, None))
 def test_the_trainer_with_a_tp_plan_equals_one_process_and_resumes_without_it(stage, tmp_path):
+    forget_leftover_models()
     if dist.get_rank() == 0:
         tp.llama(vocab_size=38).save_pretrained(tmp_path / "base")
     dist.barrier()
@@ -172,6 +176,8 @@ class Module(lightning.LightningModule):
 @STAGES
 @pytest.mark.sampled(slice(-1, None))
 def test_lightning_equals_one_process_and_resumes(stage, tmp_path):
+    forget_leftover_models()
+
     def fit(epochs, resume=None):
         strategy, module = lightning_zero.ZeroStrategy(tensor_parallel_size=2, **settings_for(stage)), Module()
         saving = ModelCheckpoint(tmp_path, "last", enable_version_counter=False)
@@ -191,6 +197,7 @@ def test_lightning_equals_one_process_and_resumes(stage, tmp_path):
 @STAGES
 @pytest.mark.exhaustive
 def test_fabric_equals_one_process(stage):
+    forget_leftover_models()
     strategy = lightning_zero.ZeroFabricStrategy(tensor_parallel_size=2, **settings_for(stage))
     fabric = lightning.Fabric(strategy=strategy, **cluster("lightning.fabric"))
     fabric.launch()
@@ -210,6 +217,7 @@ def test_fabric_equals_one_process(stage):
 @STAGES
 @pytest.mark.skipif(DEVICE != "cuda", reason="torch has ring attention only on a GPU")
 def test_ring_attention_equals_one_process(stage):
+    forget_leftover_models()
     accelerator = accelerator_for(ZeroPlugin(**settings_for(stage)), parallelism_config=ParallelismConfig(cp_size=2))
     model, plain = tp.llama(hidden_size=64, num_key_value_heads=4), tp.llama(hidden_size=64, num_key_value_heads=4)
     (model, optimizer), plain_optimizer = (

@@ -12,6 +12,7 @@ import torch
 import accelerate_zero._launch
 import deepspeed_zero._launch
 from tests.support.harness import started
+from tests.support.probes import forget_leftover_models
 from zero_core import ZeroConfig
 from zero_core._settings import _overrides
 
@@ -67,6 +68,7 @@ def test_both_launchers_refuse_a_mistake_before_they_start_anything(typed, error
 
 @pytest.mark.ranks(2)
 def test_shard_follows_them():
+    forget_leftover_models()
     with mock.patch.dict(os.environ, PLAIN_ZERO_STAGE="3", PLAIN_ZERO_DEVICE_MESH="2,1", PLAIN_ZERO_UNITS="Block"):
         run, model, _ = started(2)
     engine = run.engines[model]

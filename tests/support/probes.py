@@ -38,3 +38,8 @@ def exchanges():
 
     with counted("exchange"), counted("start_exchange"):
         yield made
+
+
+def forget_leftover_models():
+    """For a test with a mesh of its own. Torch's hooks can keep an earlier test's model alive on warm ranks."""
+    services_for(zero_core.ZeroConfig(), torch.device(DEVICE)).models.clear()

@@ -11,6 +11,7 @@ from torch.nn.utils import clip_grad_norm_
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.support.harness import adamw
+from tests.support.probes import forget_leftover_models
 from tests.support.ranks import DEVICE
 
 VOCABULARY = 37  # odd, so that the slices of the embedding and the head are uneven
@@ -22,6 +23,7 @@ def mesh_of(**sizes):
 
 
 def usual_mesh():
+    forget_leftover_models()
     return mesh_of(dp=dist.get_world_size() // 2, tp=2)
 
 
