@@ -78,7 +78,7 @@ def save(accelerator: Any, output_dir: Any) -> Path:
         "random": adapter.random_state(accelerator.device),
         "loaders": [loader.state_dict() for loader in _stateful_loaders(accelerator)],
     }
-    saving = snapshot.save(output_dir, tree, own, plugin.async_checkpoints)
+    saving = snapshot.save(output_dir, tree, own, plugin.async_checkpoints, on_each_machine=project.save_on_each_node)
 
     def remove_old(_: Any) -> None:
         if saving.exception() is None:

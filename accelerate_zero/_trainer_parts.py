@@ -205,7 +205,7 @@ class ShardedTrainer(Base):
             "optimizers": [snapshot.optimizer(_inner(self.optimizer), [self.model])],
             "scheduler": self.lr_scheduler.state_dict(),
         }
-        snapshot.save(Path(output_dir, _FOLDER), tree)
+        snapshot.save(Path(output_dir, _FOLDER), tree, on_each_machine=self.args.save_on_each_node)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is not None and _is_deepspeeds(checkpoint):

@@ -86,7 +86,10 @@ def save_checkpoint(
     own = {"extra": client_state} if config.stage == 3 and engine.global_rank else None
     folder = Path(save_dir).expanduser().absolute()
     finish = functools.partial(_write_beside_tags, folder, tag if save_latest else None)
-    snapshot.save(os.path.join(save_dir, tag), tree, own, any_classes=True, after_commit=finish)
+    on_each_machine = bool((engine.config.get("checkpoint") or {}).get("use_node_local_storage"))
+    snapshot.save(
+        os.path.join(save_dir, tag), tree, own, any_classes=True, after_commit=finish, on_each_machine=on_each_machine
+    )
     return True
 
 

@@ -46,7 +46,8 @@ def get_fp32_state_dict_from_zero_checkpoint(
         return tensor if lazy_mode else tensor.contiguous()
 
     wanted = [name for name in state if not (exclude_frozen_parameters and name in frozen)]
-    return {name: read(state[name], name in frozen) for name in wanted}
+    with adapter.reading("Reading the weights", state):
+        return {name: read(state[name], name in frozen) for name in wanted}
 
 
 def load_state_dict_from_zero_checkpoint(
@@ -100,7 +101,8 @@ def convert_zero_checkpoint_to_state_dict(
     )
     out = Path(output_dir)
     out.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as partial:  # An error leaves earlier output whole.
+    # The temporary folder leaves earlier output whole after an error.
+    with tempfile.TemporaryDirectory(dir=out, prefix=".partial-") as partial, adapter.reading("Converting", state):
         for file, names in split.filename_to_tensors.items():
             read = functools.cache(lambda tensor: tensor.contiguous().to(dtype_of(tensor)))
             if safe_serialization:

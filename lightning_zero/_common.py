@@ -26,6 +26,13 @@ _PRECISIONS = {"16-mixed": "fp16", "16-true": "fp16", "bf16-mixed": "bf16", "bf1
 Strategy: Any = object
 
 
+def is_sharded(path: str | Path) -> bool:
+    """Whether a checkpoint is for plain-zero to read. A single file is Lightning's own to load."""
+    if str(path).startswith(("http://", "https://")):  # Such a server may answer for any name below the file's.
+        return False
+    return Path(path).expanduser().is_dir() or adapter.is_deepspeeds(path) or adapter.holds_checkpoint(path)
+
+
 def _has_default_settings(scaler: torch.amp.GradScaler) -> bool:
     return scaler.state_dict() == torch.amp.GradScaler("cpu").state_dict()
 
@@ -165,6 +172,6 @@ class CommonMixin(Strategy):
     def _open(self, path: Any, weights_only: bool | None, weights_alone: bool) -> adapter.Checkpoint | None:
         """None for a file, which is Lightning's own to load."""
         adapter.wait_for_saves()
-        if not Path(path).is_dir() and not adapter.is_deepspeeds(path):
+        if not is_sharded(path):
             return None
         return adapter.open_checkpoint(self.zero_config, path, weights_only is False, weights_alone)

@@ -13,6 +13,8 @@ from typing import Any
 
 from zero_core import adapter
 
+from ._common import is_sharded
+
 _BASE = "plain-zero base"  # This key carries an adapter-only checkpoint's fingerprints from one function to the other.
 
 
@@ -27,7 +29,7 @@ def _reading_folders(stock: Callable) -> Callable:
     def load(path: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
         if isinstance(path, str | os.PathLike):
             adapter.wait_for_saves()
-            if os.path.isdir(os.path.expanduser(path)) or adapter.is_deepspeeds(path):
+            if is_sharded(os.fspath(path)):
                 checkpoint, base = adapter.read_alone(path, map_location, trusted=weights_only is False)
                 if base:
                     checkpoint = checkpoint | {_BASE: (path, base)}

@@ -11,7 +11,7 @@ It is internal to plain-zero, so these names may change. An adapter has no colle
                   keeping_gathered
     saving        stored_state_dict, full_state_dict, joined_state_dict, copier, snapshot, wait_for_saves, random_state
     loading       is_checkpoint, holds_checkpoint, is_deepspeeds, open_checkpoint, set_random_state
-    unsharded     read_alone, read_weights, with_base
+    unsharded     read_alone, read_weights, with_base, reading
 """
 
 import dataclasses
@@ -34,6 +34,7 @@ from ._base.torch_autograd import at_end_of_backward, backward_id
 from ._checkpoint.format import is_checkpoint
 from ._checkpoint.load import Checkpoint
 from ._checkpoint.locate import holds_checkpoint, is_deepspeeds
+from ._checkpoint.read import reading
 from ._checkpoint.snapshot import Snapshot
 from ._checkpoint.unsharded import read_alone, read_weights, with_base
 from ._comm.launch import take_rank_from_slurm
@@ -69,7 +70,7 @@ __all__ = [
     "expect_sharded_init", "for_engine", "full_state_dict", "gather_for_workers", "holds_checkpoint", "is_checkpoint",
     "is_deepspeeds", "is_in_shards", "join", "joined_state_dict", "keeping_gathered", "make_config", "master_of",
     "meet", "model_state", "multiply_gradients", "of_every_rank", "open_checkpoint", "optimizer_state_of",
-    "random_state", "read_alone", "read_weights", "require_sharding_before_training", "set_master",
+    "random_state", "read_alone", "read_weights", "reading", "require_sharding_before_training", "set_master",
     "set_optimizer_state", "set_random_state", "shard_while_loading", "snapshot", "stored_state_dict",
     "take_rank_from_slurm", "wait_for_saves", "with_base",
 ]  # fmt: skip

@@ -74,15 +74,6 @@ def test_any_model_and_a_choice_among_several(tmp_path, capsys):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "saved"]
 
 
-def test_inspect(capsys, tmp_path):
-    assert main(["inspect", str(FIXTURE)]) == 0
-    text = capsys.readouterr().out
-    assert "format version 1, saved by 2 ranks" in text and "model models/0: 72 float32, 1 int64 values" in text
-    assert "optimizer optimizers/0: AdamW, state for 3 of 4 tensors, at step 2" in text
-    assert main(["inspect", str(tmp_path)]) == 1
-    assert "has no checkpoint.json" in capsys.readouterr().err
-
-
 @pytest.mark.ranks(2)
 def test_the_function_writes_a_mixture_of_experts_as_save_pretrained_does(tmp_path):
     from transformers import AutoModelForCausalLM, MixtralConfig

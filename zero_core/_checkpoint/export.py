@@ -21,6 +21,7 @@ from .locate import open_files
 from .names import plain_name, some
 from .optimizers import by_position
 from .published_names import as_published
+from .read import reading
 
 
 class _Choice(NamedTuple):
@@ -50,11 +51,11 @@ def export(
         raise ValueError(f"`dtype` must be None, torch.float32, torch.bfloat16 or torch.float16, not {dtype!r}.")
     if not isinstance(file_mb, int | float) or not 0 < file_mb < math.inf:
         raise ValueError(f"`file_mb` must be a number above 0, not {file_mb!r}.")
-    return _export(format.as_path(checkpoint), format.as_path(out), model, chosen, file_mb * 2**20, trust)  # type: ignore[arg-type]
+    return _export(checkpoint, format.as_path(out), model, chosen, file_mb * 2**20, trust)  # type: ignore[arg-type]
 
 
 def _export(
-    folder: Path, out: Path, model: str | None, dtype: torch.dtype | None, file_bytes: float, trusted: bool
+    folder: str | os.PathLike, out: Path, model: str | None, dtype: torch.dtype | None, file_bytes: float, trusted: bool
 ) -> list[str]:
     """`out` appears whole or not at all. Returns what the user should know about it."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
@@ -161,7 +162,8 @@ def _write_folder(
                 "The weights have the names that they were trained under. For those that save_pretrained() gives a "
                 f"mixture of experts, export where transformers can build the model ({error!r:.200})."
             )
-    _write_weights(tensors, out, dtype, file_bytes)
+    with reading("Exporting", tensors):
+        _write_weights(tensors, out, dtype, file_bytes)
     return remarks
 
 
@@ -256,7 +258,7 @@ def _plain_optimizer(saved: dict[str, Any], model_names: list[str]) -> dict[str,
 def _write_ckpt(shared: dict, out: Path, dtype: torch.dtype | None) -> None:
     """Has torch lay out the file with holes for the tensors, and fills those in one by one."""
     tree = shared["state"]
-    if not isinstance(tree, dict) or "pytorch-lightning_version" not in tree:
+    if not trees.is_lightnings(tree):
         raise ZeroError("Only a checkpoint from Lightning's Trainer becomes a .ckpt. Name a folder to get safetensors.")
     if "optimizer_states" in tree:
         plain = [_plain_optimizer(saved, list(tree.get("state_dict", ()))) for saved in tree.pop("optimizer_states")]
@@ -276,7 +278,7 @@ def _write_ckpt(shared: dict, out: Path, dtype: torch.dtype | None) -> None:
     outline = format.map_leaves(hole, tree)
     with torch.serialization.skip_data():
         torch.save(outline, out)
-    with out.open("r+b") as file:
+    with out.open("r+b") as file, reading("Exporting", sources):
 
         def fill(leaf: Any, path: str) -> None:
             if isinstance(leaf, Tensor) and leaf.numel():

@@ -3,7 +3,7 @@
 A save begins by making a *claim*, and commits by renaming it:
 
     the folder exists      NAME/.checkpoint.json.partial-TOKEN  ->  NAME/checkpoint.json
-    the folder is new      .NAME.partial-TOKEN/                 ->  NAME/
+    the folder is new      .partial-HASH-TOKEN/                 ->  NAME/
 
 Before it removes another save's data, a save takes away that one's claim. The file system decides between the two:
 either the claim was renamed first, and the manifest shows it, or that save can never commit. So nobody needs to know
@@ -15,6 +15,7 @@ A token ends in a checksum of its start. That tells our names from a user's, eve
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
 import re
@@ -23,7 +24,7 @@ import zlib
 from pathlib import Path
 
 from .._base.errors import ZeroError
-from .format import DATA_FOLDER, MANIFEST
+from .format import DATA_FOLDER, MANIFEST, MANIFEST_START
 
 _CLAIM = f".{MANIFEST}.partial-"
 # safetensors writes a file as .tmpXXXXXX, and then renames it.
@@ -31,7 +32,7 @@ _DATA_FILE = re.compile(r"shared\.pt|rank\d+\.pt|rank\d+-\d+\.safetensors|\.tmp[
 
 
 class Destination:
-    """Where one save goes. Every rank writes its files into `root / data`; only one calls the methods."""
+    """Where one save goes. The files are written into `root / data`. Only one rank calls the methods."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.token = folder, new_token()
@@ -166,7 +167,8 @@ def _is_token(text: str) -> bool:
 
 
 def _staging_prefix(folder: Path) -> str:
-    return f".{folder.name}.partial-"
+    """It leaves out the name. Lightning takes any entry with "ckpt_" in it for a checkpoint from before a requeue."""
+    return f".partial-{hashlib.sha256(os.fsencode(folder.name)).hexdigest()[:16]}-"
 
 
 def _aside_prefix(folder: Path) -> str:
@@ -194,7 +196,7 @@ def _own_manifest(folder: Path) -> dict | None:
     try:
         manifest = json.loads(content)
     except (ValueError, RecursionError):
-        return {} if content.startswith(b'{"format": "plain-zero"') else None
+        return {} if content.startswith(MANIFEST_START) else None
     return manifest if isinstance(manifest, dict) and manifest.get("format") == "plain-zero" else None
 
 
@@ -217,6 +219,11 @@ def _may_be_replaced(path: Path) -> bool:
             start = file.read(512)
     except (FileNotFoundError, IsADirectoryError):  # Another save is replacing it.
         return True
+    return is_torch_file(start)
+
+
+def is_torch_file(start: bytes) -> bool:
+    """Whether a file that begins so is empty or from torch.save."""
     return not start or (start.startswith(b"PK\x03\x04") and b"/data.pkl" in start)
 
 
@@ -229,7 +236,8 @@ def _clear_unfinished(folder: Path) -> None:
         with contextlib.suppress(OSError):
             claim.unlink()
             _remove_unless_current(folder, f"data-{claim.name.removeprefix(_CLAIM)}")
-    for staging in _signed(folder.parent, _staging_prefix(folder)):
+    prefixes = _staging_prefix(folder), f".{folder.name}.partial-"  # Release 0.1.0 used the second.
+    for staging in (path for prefix in prefixes for path in _signed(folder.parent, prefix)):
         with contextlib.suppress(OSError):
             # Under a name that its save does not know, it cannot be committed half removed.
             _remove_staging(staging.rename(folder.with_name(_staging_prefix(folder) + new_token())))

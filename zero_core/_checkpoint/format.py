@@ -16,13 +16,15 @@ import torch
 from annotated_types import Ge, Interval
 from torch import Tensor
 
+from .._base import progress
 from .._base.errors import ZeroError
 from .._base.validation import validate_json
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
+MANIFEST_START = b'{"format": "plain-zero"'
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{12}")
-_FILE = re.compile(rf"{DATA_FOLDER.pattern}/[\w-]+\.(safetensors|pt)")
+DATA_FILE = re.compile(rf"{DATA_FOLDER.pattern}/[\w-]+\.(safetensors|pt)")
 # The dtypes that a checkpoint can hold, with their names in safetensors.
 DTYPES = {
     "float64": "F64",
@@ -111,7 +113,7 @@ class _Manifest:
         if not DATA_FOLDER.fullmatch(self.data):
             raise ValueError(f"data is {self.data!r:.60}, not a name of the form {DATA_FOLDER.pattern}")
         for name in self.files:
-            if not (_FILE.fullmatch(name) and name.startswith(self.data)):
+            if not (DATA_FILE.fullmatch(name) and name.startswith(self.data)):
                 raise ValueError(f"files lists {name!r}, which is no .safetensors or .pt file in {self.data}")
 
         pickles = {name.removeprefix(f"{self.data}/") for name in self.files if name.endswith(".pt")}
@@ -127,9 +129,7 @@ class _Manifest:
 
 def as_path(folder: str | os.PathLike) -> Path:
     if "://" in str(folder):
-        raise ZeroError(
-            f"{folder} is a URL. A sharded checkpoint needs a folder on a file system that all ranks share."
-        )
+        raise ZeroError(f"{folder} is a URL. Name a local file or folder.")
     return Path(folder).expanduser().absolute()
 
 
@@ -143,17 +143,24 @@ def look_again(path: Path) -> None:
             os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
+def is_folder(path: Path) -> bool:
+    """Also if another machine has just made it."""
+    look_again(path)
+    return path.is_dir()
+
+
 def is_checkpoint(folder: str | os.PathLike) -> bool:
     """Whether a finished checkpoint is there. It may still be damaged."""
     return (Path(folder).expanduser() / MANIFEST).is_file()
 
 
-def describe_file(path: Path) -> dict[str, int]:
+def describe_file(path: Path, on_read: Callable[[int], None] = lambda _: None) -> dict[str, int]:
     checksum, size = 0, 0
     with path.open("rb") as file:
         while block := file.read(2**22):
             checksum = zlib.crc32(block, checksum)
             size += len(block)
+            on_read(len(block))
     return {"bytes": size, "crc32": checksum}
 
 
@@ -227,7 +234,7 @@ def check_file(folder: Path, name: str, expected: dict[str, int], contents: bool
         problem = f"is truncated ({size} bytes, not {expected['bytes']})"
     elif size > expected["bytes"]:
         problem = f"is corrupted ({size} bytes, not {expected['bytes']})"
-    elif contents and describe_file(path) != expected:
+    elif contents and describe_file(path, progress.advance) != expected:
         problem = "is corrupted (its checksum is wrong)"
     else:
         return

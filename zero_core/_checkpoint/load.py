@@ -14,13 +14,14 @@ from .._base.errors import ZeroError, warn_once
 from .._comm.coordinator import Coordinator
 from .._params.model_params import locals_in_place
 from .._params.param import PARAMS
-from . import dtensors, format, slices, trees
+from . import dtensors, slices, trees
 from . import optimizers as saved_optimizers
 from .from_deepspeed.files import read_small_file
 from .from_deepspeed.optimizers import fitted_schedule
 from .late_optimizers import WaitingState
-from .locate import open_files
+from .locate import open_together
 from .names import parameter_names, plain_name, saved_names, sharded_models_in, some
+from .read import reading
 from .save import Saver
 
 
@@ -31,12 +32,11 @@ class Checkpoint:
         self, folder: str | os.PathLike, trusted: bool, weights_alone: bool, coordinator: Coordinator, saver: Saver
     ) -> None:
         """`weights_alone` says that no optimizer is going to be loaded."""
-        folder = format.as_path(folder)
         self._coordinator = coordinator
         self._saver = saver
         comm = coordinator.comm
+        self.files = open_together(folder, weights_alone, comm)
         with comm.raising_on_all("Nothing was loaded"):
-            self.files = open_files(folder, weights_alone)
             self.files.verify(comm.rank, comm.world)
         with comm.raising_on_all("Nothing was loaded"):
             shared = self.files.tree(trusted=trusted)
@@ -127,7 +127,7 @@ class Checkpoint:
             if sharded.late_masters.lacking:  # Their optimizer may come after this, and must find every bit.
                 sharded.late_masters.want(mine[name] for name, value in fitted.items() if _is_wide(value))
                 sharded.refresh()
-        with locals_in_place(model.modules()):
+        with locals_in_place(model.modules()), reading("Loading the weights", fitted):
             torch_modules.load_state_dict(model, fitted)
         for name, param in _by_parameter(model, self._notes.get(path, {})).items():
             if name in saved:
@@ -173,7 +173,8 @@ class Checkpoint:
             raise self.mismatch(f"{problem}. Build the optimizer as it was when saved, or load the weights alone.")
 
     def load_optimizer(self, optimizer: Optimizer, saved: dict[str, Any], models: Sequence[nn.Module]) -> None:
-        saved_optimizers.load(optimizer, saved, models)
+        with reading("Loading the optimizer", saved):
+            saved_optimizers.load(optimizer, saved, models)
         self._coordinator.meet("loading a checkpoint")
 
     def schedule_for(self, scheduler: Any, saved: Any) -> Any:

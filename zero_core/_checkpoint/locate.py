@@ -5,7 +5,8 @@ import zipfile
 from pathlib import Path
 
 from .._base.errors import ZeroError
-from . import format
+from .._comm.communicator import Communicator
+from . import format, remote
 from .from_deepspeed.files import DeepSpeedFiles
 from .from_deepspeed.folder import has_deepspeeds_files, is_deepspeeds_file
 from .read import Files
@@ -15,6 +16,8 @@ LATEST = "latest"  # a file that holds the name of a subfolder, which DeepSpeed 
 
 def holds_checkpoint(folder: str | os.PathLike) -> bool:
     """Whether the files of a checkpoint, ours or DeepSpeed's, are right in that folder. They may be damaged."""
+    if remote.is_url(folder):
+        return remote.holds_checkpoint(str(folder))
     return format.is_checkpoint(folder) or has_deepspeeds_files(Path(folder).expanduser())
 
 
@@ -55,7 +58,36 @@ def locate(path: Path) -> Path:
     return tags[0] if tags else path
 
 
+def open_together(path: str | os.PathLike, weights_alone: bool, comm: Communicator) -> Files | DeepSpeedFiles:
+    """All ranks call it. Machines that share no folder must each have a copy of the same checkpoint."""
+    failure = "Nothing was loaded"
+    if remote.is_url(path):
+        copy = remote.LocalCopy(str(path))
+        copy.download_together(comm, failure)
+        files: Files | DeepSpeedFiles = Files(copy.folder, copy)
+    else:
+        format.look_again(folder := format.as_path(path))
+        if len(set(exists := comm.exchange(folder.exists()))) > 1:
+            raise ZeroError(
+                f"{failure}: rank {exists.index(True)} finds {folder}, and rank {exists.index(False)} does not. Copy "
+                "it to each machine, or use a file system that all share."
+            )
+        with comm.raising_on_all(failure):
+            files = open_files(folder, weights_alone)
+    contents = comm.exchange(files.contents() if isinstance(files, Files) else None)
+    if others := [rank for rank, found in enumerate(contents) if found != contents[0]]:
+        raise ZeroError(
+            f"{failure}: ranks 0 and {others[0]} find different checkpoints at {path}. Give all ranks the same path, "
+            "and all machines the same copy."
+        )
+    return files
+
+
 def open_files(path: str | os.PathLike, weights_alone: bool = False) -> Files | DeepSpeedFiles:
+    if remote.is_url(path):
+        copy = remote.LocalCopy(str(path))
+        copy.download()
+        return Files(copy.folder, copy)
     format.look_again(format.as_path(path))
     folder = locate(format.as_path(path))
     if has_deepspeeds_files(folder) and not format.is_checkpoint(folder):

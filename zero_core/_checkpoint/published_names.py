@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base import progress
 from .read import Stored
 
 Tensors = dict[str, Tensor]
@@ -29,7 +30,8 @@ def as_published(tensors: Tensors, config: str) -> Tensors:
 
     @functools.lru_cache(1)
     def converted(layer: str) -> Tensors:
-        return convert({name: tensor.clone() for name, tensor in layers[layer].items()})
+        with progress.uncounted():
+            return convert({name: tensor.clone() for name, tensor in layers[layer].items()})
 
     def read(layer: str, name: str, span: slice) -> Tensor:
         return converted(layer)[name].reshape(-1)[span].clone()

@@ -1,8 +1,10 @@
 """Opens a checkpoint. Tensors that were sharded come back lazy, so that a rank can read just its own part."""
 
+import contextlib
 import functools
 import pickle
 import zipfile
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,7 +16,7 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from .._base import torch_tensors
+from .._base import progress, torch_tensors
 from .._base.errors import ZeroError
 from .._base.torch_tensors import tree_leaves, tree_map_only
 from .._storage.layout import OnDisk, ParamLayout, length
@@ -26,8 +28,10 @@ _OPEN_FILES = 3  # what was read from an open file stays mapped
 class Files:
     """A checkpoint on disk. It communicates with nobody."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, keeper: object = None) -> None:
+        """A temporary folder lasts for as long as its `keeper`."""
         self.folder, self.manifest = folder, format.read_manifest(folder)
+        self._keeper = keeper
         self._recent = functools.lru_cache(_OPEN_FILES)(lambda name: safe_open(folder / name, "pt"))
         self._held: dict[str, Any] = {}
         self.ranks: int = self.manifest["ranks"]
@@ -37,7 +41,11 @@ class Files:
         return [file["bytes"] for file in self.manifest["files"].values()]
 
     def describe(self) -> str:
-        return f"format version {self.manifest['version']}, saved by {self.ranks} ranks"
+        return f"format version {self.manifest['version']}"
+
+    def contents(self) -> int:
+        """The same for all copies of one save, whatever their data folders are called."""
+        return zlib.crc32(repr(sorted(file["crc32"] for file in self.manifest["files"].values())).encode())
 
     def _open(self, name: str) -> Any:
         return self._held[name] if name in self._held else self._recent(name)
@@ -61,13 +69,14 @@ class Files:
         for key, entry in self.manifest["tensors"].items():
             for name, start, stop in entry["chunks"]:
                 listed[name][key] = (format.DTYPES[entry["dtype"]], [stop - start])
-        for index, (name, expected) in enumerate(self.manifest["files"].items()):
-            mine, objects = index % world == rank, name.endswith(".pt")
-            format.check_file(self.folder, name, expected, mine and (contents or objects))  # all objects get read
-            if mine and not objects:
-                self._check_header(name, listed[name])
-            elif mine and not zipfile.is_zipfile(self.folder / name):
-                raise format.corrupted(self.folder / name, "it is not a whole file from torch.save")
+        with progress.bar("Checking the files", sum(self.sizes()[rank::world])):
+            for index, (name, expected) in enumerate(self.manifest["files"].items()):
+                mine, objects = index % world == rank, name.endswith(".pt")
+                format.check_file(self.folder, name, expected, mine and (contents or objects))  # all objects get read
+                if mine and not objects:
+                    self._check_header(name, listed[name])
+                elif mine and not zipfile.is_zipfile(self.folder / name):
+                    raise format.corrupted(self.folder / name, "it is not a whole file from torch.save")
 
     def _check_header(self, name: str, listed: dict[str, tuple]) -> None:
         """After this no read can fail halfway through a load, or allocate more than the files hold."""
@@ -145,6 +154,7 @@ class Stored(OnDisk):
         return tensor
 
     def whole(self) -> Tensor:
+        progress.advance(self.nbytes)
         return self.read(slice(0, self.numel())).as_strided(self.shape, self.stride())
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -153,6 +163,7 @@ class Stored(OnDisk):
 
     def read_local_part(self, layout: ParamLayout) -> Tensor:
         if self.stride() == layout.stride:
+            progress.advance(self.nbytes)  # The other ranks read the rest meanwhile.
             return self.read(layout.owned)
         return layout.local_part(self.whole())
 
@@ -174,3 +185,8 @@ class Stored(OnDisk):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.whole().__reduce_ex__(protocol)
+
+
+def reading(doing: str, tree: Any) -> contextlib.AbstractContextManager:
+    """A progress bar for a block that reads the stored tensors in `tree`."""
+    return progress.bar(doing, sum(leaf.nbytes for leaf in tree_leaves(tree) if isinstance(leaf, Stored)))

@@ -26,10 +26,10 @@ from .._grads.local_shard import LocalShard
 from .._grads.registry import ShardRegistry
 from .._params.param import PARAMS, ZeroParam
 from .._storage.layout import length
-from . import dtensors, format, weights
+from . import dtensors, format, relay, weights
 from .folder import Destination
 from .slices import LazySplit, Slices, SplitName, is_split, layout_of
-from .write import Chunk, manifest_of, on_cpu, pickled, take_out_tensors, whole_layout, write_files
+from .write import Chunk, File, files_of, manifest_of, on_cpu, pickled, places_of, take_out_tensors, whole_layout
 
 _thread = ThreadPoolExecutor(1, "plain-zero-save")  # Python waits for it at exit
 
@@ -39,7 +39,8 @@ class SaveOptions(NamedTuple):
 
     asynchronous: bool = False
     any_classes: bool = False  # whether `pickles` is to read the objects, where otherwise other classes are refused
-    after_commit: Callable[[], None] | None = None  # The lead calls it before the save ends on any rank.
+    after_commit: Callable[[], None] | None = None  # Who commits calls it, before the save ends on any rank.
+    on_each_machine: bool = False  # whether machines that do not share the lead's folder get a copy
 
 
 class _Job(NamedTuple):
@@ -59,6 +60,7 @@ class _Plan(NamedTuple):
 
     destination: Destination
     asynchronous: bool
+    on_each_machine: bool
     in_registry: dict[str, tuple | None]
     weight_names: dict[str, weights.WeightName]
     split_names: dict[str, SplitName]
@@ -121,9 +123,9 @@ class Saver:
 
     def fingerprints(self, tensors: dict[str, Tensor]) -> dict[str, int]:
         """The same in any layout. One rank alone may ask."""
-        zparams = {name: PARAMS.get(id(tensor)) for name, tensor in tensors.items()}
-        zparams = {name: z for name, z in zparams.items() if z and not torch_tensors.is_wrapper(z.param)}
-        ids = {name: zparam.id for name, zparam in zparams.items() if zparam and self._coordinator.knows(zparam)}
+        zparams = {name: PARAMS[id(tensor)] for name, tensor in tensors.items() if id(tensor) in PARAMS}
+        zparams = {name: zparam for name, zparam in zparams.items() if not torch_tensors.is_wrapper(zparam.param)}
+        ids = {name: zparam.id for name, zparam in zparams.items() if self._coordinator.knows(zparam)}
         sums = self._coordinator.request(Phase.READ, self._fingerprints, tuple(ids.values())) if ids else []
         found = dict(zip(ids, sums))
         for name, tensor in tensors.items():
@@ -179,7 +181,7 @@ class Saver:
         lead = comm.exchange(job is not None).index(True)
         plan: _Plan = comm.broadcast_object(_plan(job) if job and comm.rank == lead else None, lead)
         destination = plan.destination
-        failure = f"Nothing was saved to {destination.folder}, and what was there is unchanged"
+        failure = _failure(destination)
         shares = dict(zip(plan.weight_names, weights.shares(list(plan.weight_names.values()), lead, self._coordinator)))
         split_shares = {key: self.slices.share(name) for key, name in plan.split_names.items()}
         with comm.raising_on_all(failure):
@@ -199,24 +201,8 @@ class Saver:
             if comm.rank == lead:
                 destination.claim()
 
-        def finish(comm: Communicator) -> None:
-            try:
-                with _abandoning_on_error(comm, lead, destination, failure), internal():
-                    report = write_files(destination.root, destination.data, comm.rank, objects, chunks)
-            finally:
-                chunks.clear()
-            reports = comm.exchange(report)
-            with _abandoning_on_error(comm, lead, destination, failure):
-                if job and comm.rank == lead:
-                    destination.write_manifest(manifest_of(destination, job.tensors, reports, job.options.any_classes))
-                    destination.commit()
-            with comm.raising_on_all(f"The save to {destination.folder} could not be completed"):
-                if job and comm.rank == lead:
-                    destination.clear_old()
-                    if job.options.after_commit:
-                        job.options.after_commit()
-            format.look_again(destination.folder)  # The program may look for it next.
-
+        files = files_of(destination.data, comm.rank, objects, chunks)
+        finish = functools.partial(_finish, lead=lead, plan=plan, job=job, files=files)
         if plan.asynchronous:
             return self._in_background(finish, asked=job is not None)
         finish(comm)
@@ -254,6 +240,36 @@ class Saver:
         return self._saving
 
 
+def _finish(comm: Communicator, lead: int, plan: _Plan, job: _Job | None, files: list[File]) -> None:
+    """Writes the files and commits them. This is the part that may run in the background."""
+    destination, after_commit = plan.destination, job.options.after_commit if job else None
+    failure, places = _failure(destination), places_of(files)
+    sees = comm.exchange(format.is_folder(destination.root / destination.data))
+    blind = [rank for rank in range(comm.world) if not sees[rank] and rank != lead]
+    try:
+        with _abandoning_on_error(comm, lead, destination, failure), internal():
+            written = relay.write_through_lead(comm, lead, destination, files, blind)
+    finally:
+        files.clear()  # They may hold a copy of all this rank's state.
+    reports = comm.exchange((written, places))
+    with _abandoning_on_error(comm, lead, destination, failure):
+        if job and comm.rank == lead:
+            destination.write_manifest(manifest_of(destination, job.tensors, reports, job.options.any_classes))
+            destination.commit()
+    with comm.raising_on_all(f"The save to {destination.folder} could not be completed"):
+        if comm.rank == lead:
+            destination.clear_old()
+            if after_commit is not None:
+                after_commit()
+    if plan.on_each_machine:
+        relay.copy_to_machines(comm, lead, destination, blind, after_commit)
+    format.look_again(destination.folder)  # The program may look for it next.
+
+
+def _failure(destination: Destination) -> str:
+    return f"Nothing was saved to {destination.folder}, and what was there is unchanged"
+
+
 def _plan(job: _Job) -> _Plan:
     in_registry, names, split_names = {}, {}, {}
     for key, source in job.sources.items():
@@ -269,7 +285,10 @@ def _plan(job: _Job) -> _Plan:
         path: {name: format.tensor_checksum(buffer) for name, buffer in buffers.items()}
         for path, buffers in job.buffers.items()
     }
-    return _Plan(Destination(job.folder), job.options.asynchronous, in_registry, names, split_names, dtypes, checksums)
+    asynchronous, on_each_machine = job.options.asynchronous, job.options.on_each_machine
+    return _Plan(
+        Destination(job.folder), asynchronous, on_each_machine, in_registry, names, split_names, dtypes, checksums
+    )
 
 
 def _own_objects(job: _Job | None, plan: _Plan) -> dict[str, Any]:

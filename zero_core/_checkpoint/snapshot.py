@@ -18,7 +18,7 @@ from .._grads.split_tensor import SplitTensor
 from .._optim.sharded_optimizer import CONVERTED
 from .._params import init_shards
 from .._params.param import PARAMS
-from . import format
+from . import format, remote
 from .late_optimizers import WaitingState, hyperparameters
 from .names import parameter_names, plain_name, sharded_models_in
 from .save import SaveOptions, Saver
@@ -111,18 +111,37 @@ class Snapshot:
         asynchronous: bool = False,
         any_classes: bool = False,
         after_commit: Callable[[], None] | None = None,
+        on_each_machine: bool = False,
     ) -> Future[None]:
-        """`own` is saved for each rank that calls this, and comes back at the same world size."""
+        """`own` is saved for each rank that calls this, and comes back at the same world size.
+
+        `folder` may be a URL, unless `after_commit` is to add to it. `SaveOptions` has the other arguments.
+        """
         models = sharded_models_in(self._models)
         if any(model.store.folder for model in models):  # A save in the background holds all its state in memory.
             asynchronous = False
-        shared, options = {"state": tree, "models": self._notes}, SaveOptions(asynchronous, any_classes, after_commit)
+        shared = {"state": tree, "models": self._notes}
+        options = SaveOptions(asynchronous, any_classes, after_commit, on_each_machine)
         # `own` is pickled once the ranks have met, when a sharded tensor in it could no longer be gathered.
         own = format.map_leaves(lambda leaf, _: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, own)
-        saving = self._saver.save(format.as_path(folder), shared, own, self._buffers, options)
+        if remote.is_url(folder) and after_commit is None:
+            saving = self._save_to_url(str(folder), shared, own, options)
+        else:
+            saving = self._saver.save(format.as_path(folder), shared, own, self._buffers, options)
         for model in models:
             if isinstance(model.on_new_optimizer, WaitingState):
                 model.on_new_optimizer.warn_of_save()
+        return saving
+
+    def _save_to_url(self, url: str, shared: Any, own: Any, options: SaveOptions) -> Future[None]:
+        staged = remote.LocalCopy(url)
+        options = options._replace(after_commit=staged.upload, on_each_machine=False)
+        try:
+            saving = self._saver.save(staged.folder, shared, own, self._buffers, options)
+        except BaseException:
+            staged.remove()
+            raise
+        saving.add_done_callback(lambda _: staged.remove())
         return saving
 
 

@@ -7,10 +7,14 @@ def is_deepspeeds(tree: Any) -> bool:
     return isinstance(tree, dict) and tree.keys() == {"models", "optimizers", "extra", "deepspeed"}
 
 
+def is_lightnings(tree: Any) -> bool:
+    return isinstance(tree, dict) and "pytorch-lightning_version" in tree
+
+
 def as_lightnings(shared: dict[str, Any]) -> dict[str, Any]:
     """What Lightning's Trainer had DeepSpeed save, as it would have saved it here. Anything else stays as it is."""
     tree = shared["state"]
-    if not is_deepspeeds(tree) or "pytorch-lightning_version" not in tree["extra"]:
+    if not is_deepspeeds(tree) or not is_lightnings(tree["extra"]):
         return shared
     state = tree["extra"] | {"state_dict": tree["models"][0], "optimizer_states": tree["optimizers"]}
     if scaler := tree["deepspeed"]["loss_scaler"]:

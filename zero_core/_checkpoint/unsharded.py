@@ -14,7 +14,7 @@ from . import format, trees
 from .export import models_in
 from .locate import open_files
 from .names import plain_name, some
-from .read import Stored
+from .read import Stored, reading
 
 
 def read_alone(folder: str | os.PathLike, map_location: Any, trusted: bool) -> tuple[dict[str, Any], dict[str, int]]:
@@ -36,7 +36,8 @@ def read_alone(folder: str | os.PathLike, map_location: Any, trusted: bool) -> t
         return read(leaf) if isinstance(leaf, Tensor) and not path.startswith("optimizer_states/") else leaf
 
     notes = shared["models"].get("state_dict", {})
-    return format.map_leaves(load, shared["state"]), notes["base"] if notes.get("adapter_only") else {}
+    with reading("Loading the weights", shared["state"]["state_dict"]):
+        return format.map_leaves(load, shared["state"]), notes["base"] if notes.get("adapter_only") else {}
 
 
 def read_weights(folder: str | os.PathLike, trusted: bool) -> tuple[dict[str, Tensor], set[str]]:

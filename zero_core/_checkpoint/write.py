@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor
 
+from .._base import progress
 from .._base.errors import ZeroError
 from .._grads.local_shard import GradShard, LocalShard
 from .._grads.sharded_tensor import ShardedTensor
@@ -27,6 +28,27 @@ class Chunk(NamedTuple):
     span: slice
     dtype: torch.dtype
     values: Callable[[], Tensor]
+
+
+class File(NamedTuple):
+    """It holds either pickled objects or chunks."""
+
+    name: str  # within the checkpoint
+    objects: bytes | None
+    chunks: list[Chunk]
+
+    def size(self) -> int:
+        return len(self.objects or b"") + sum(length(chunk.span) * chunk.dtype.itemsize for chunk in self.chunks)
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {chunk.key: on_cpu(chunk) for chunk in self.chunks}
+
+    def content(self) -> bytes:
+        return save(self.tensors()) if self.objects is None else self.objects
+
+
+Written = dict[str, dict[str, int]]  # the manifest's entry for each file, by its name
+Place = tuple[str, str, int, int]  # a chunk's key, its file's name, and its start and stop
 
 
 def on_cpu(chunk: Chunk) -> Tensor:
@@ -84,32 +106,45 @@ def pickled(objects: Any) -> bytes:
     return buffer.getvalue()
 
 
-def write_files(root: Path, data: str, rank: int, objects: dict[str, bytes], chunks: list[Chunk]) -> tuple[dict, list]:
-    format.look_again(root)
-    if not (root / data).is_dir():
-        raise ZeroError(
-            "this rank does not see the folder that another rank made. Use a file system that all ranks share."
-        )
-    names, placed = [f"{data}/{name}" for name in objects], []
-    for name, content in objects.items():
-        (root / data / name).write_bytes(content)
-        sync(root / data / name)
-    for number, run in enumerate(split_by_size(((c, length(c.span) * c.dtype.itemsize) for c in chunks), _FILE_BYTES)):
-        names.append(name := f"{data}/rank{rank}-{number}.safetensors")
-        save_file({chunk.key: on_cpu(chunk) for chunk in run}, root / name)
-        shutil.copymode(root / names[0], root / name)  # safetensors ignores the umask
-        sync(root / name)
-        placed += [(chunk.key, name, chunk.span.start, chunk.span.stop) for chunk in run]
-    return {name: format.describe_file(root / name) for name in names}, placed
+def files_of(data: str, rank: int, objects: dict[str, bytes], chunks: list[Chunk]) -> list[File]:
+    runs = split_by_size(((chunk, length(chunk.span) * chunk.dtype.itemsize) for chunk in chunks), _FILE_BYTES)
+    files = [File(f"{data}/{name}", content, []) for name, content in objects.items()]
+    return files + [File(f"{data}/rank{rank}-{number}.safetensors", None, list(run)) for number, run in enumerate(runs)]
+
+
+def places_of(files: list[File]) -> list[Place]:
+    return [(chunk.key, file.name, chunk.span.start, chunk.span.stop) for file in files for chunk in file.chunks]
+
+
+def write_files(root: Path, files: list[File]) -> Written:
+    """The first must hold objects."""
+    written = {}
+    with progress.bar("Saving", sum(file.size() for file in files)):
+        for file in files:
+            path = root / file.name
+            if file.objects is not None:
+                write_whole(path, file.objects)
+            else:
+                save_file(file.tensors(), path)
+                shutil.copymode(root / files[0].name, path)  # safetensors ignores the umask
+                sync(path)
+            written[file.name] = format.describe_file(path)
+            progress.advance(file.size())
+    return written
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    path.write_bytes(content)
+    sync(path)
 
 
 def manifest_of(
-    destination: Destination, tensors: dict[str, dict], reports: list[tuple[dict, list]], any_classes: bool
+    destination: Destination, tensors: dict[str, dict], reports: list[tuple[Written, list[Place]]], any_classes: bool
 ) -> bytes:
-    files = {name: described for report in reports for name, described in report[0].items()}
+    files = {name: described for written, _ in reports for name, described in written.items()}
     for name, described in files.items():
         format.check_file(destination.root, name, described, contents=False)
-    for key, *chunk in (entry for report in reports for entry in report[1]):
+    for key, *chunk in (place for _, places in reports for place in places):
         tensors[key]["chunks"].append(chunk)
     for key, tensor in tensors.items():
         edges = [0, *(edge for _, start, stop in tensor["chunks"] for edge in (start, stop))]

@@ -212,6 +212,14 @@ class Communicator:
         self.groups.require_alive()
         return self.groups.timeout
 
+    def send(self, message: Any, target: int) -> None:
+        with self.diagnosed():
+            self._messenger.send(message, target, self._messages_timeout())
+
+    def receive(self, source: int) -> Any:
+        with self.diagnosed():
+            return self._messenger.receive(source, self._messages_timeout())
+
     def broadcast_object(self, message: Any, source: int) -> Any:
         """`source`'s message, which may be large."""
         box = [message]
@@ -222,7 +230,7 @@ class Communicator:
 
     @contextlib.contextmanager
     def raising_on_all(self, failure: str) -> Iterator[None]:
-        """An error on any rank is raised on all, with `failure` in front. The block must not communicate."""
+        """An error on any rank is raised on all, after `failure`. It must leave no rank waiting inside the block."""
         error, text = None, None
         try:
             yield

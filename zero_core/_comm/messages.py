@@ -15,7 +15,7 @@ from .._base import torch_distributed
 
 _FRAME = 1024  # bytes; what does not fit follows in a second message
 _HEADER = 8  # bytes that give the length
-_FRAME_TAG, _REST_TAG = 0, 1
+_FRAME_TAG, _REST_TAG, _DIRECT_TAG = 0, 1, 2
 
 
 class _Known(NamedTuple):
@@ -48,6 +48,17 @@ class Messenger:
         for work in sending:
             work.wait(timeout)
         return _by_rank(known.senders, self._world)
+
+    def send(self, message: Any, target: int, timeout: timedelta) -> None:
+        """To one rank, which calls `receive`."""
+        body = pickle.dumps(message)
+        for part in (len(body).to_bytes(_HEADER), body):
+            self._backend.send(_tensors(bytearray(part)), target, _DIRECT_TAG).wait(timeout)
+
+    def receive(self, source: int, timeout: timedelta) -> Any:
+        self._backend.recv(_tensors(header := bytearray(_HEADER)), source, _DIRECT_TAG).wait(timeout)
+        self._backend.recv(_tensors(body := bytearray(int.from_bytes(header))), source, _DIRECT_TAG).wait(timeout)
+        return pickle.loads(body)
 
     def _expect_all(self) -> list[_Receipt]:
         """Gloo sends only once the receiver has asked, so asking for all hops at once saves a trip in each."""

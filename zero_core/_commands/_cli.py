@@ -3,19 +3,15 @@
 import argparse
 import math
 import sys
-from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor
 
 from .._base.errors import ZeroError
-from .._checkpoint.export import export, models_in, optimizers_in
-from .._checkpoint.locate import open_files
-from .._checkpoint.trees import as_lightnings
-from . import _doctor, _plan, _selftest
+from .._checkpoint.export import export
+from . import _doctor, _inspect, _plan, _selftest
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -34,15 +30,15 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("plain-zero", description="The tools of plain-zero. None needs a GPU.")
     commands = parser.add_subparsers(required=True)
     opens = argparse.ArgumentParser(add_help=False)
-    opens.add_argument("checkpoint", type=Path, help="a checkpoint's folder, from plain-zero or DeepSpeed")
+    opens.add_argument("checkpoint", help="a checkpoint's folder or URL, from plain-zero or DeepSpeed")
     opens.add_argument("--trust", action="store_true", help="unpickle objects of any class, which can run code")
 
     command = commands.add_parser("inspect", parents=[opens], help="describe a checkpoint and verify its files")
     command.add_argument("--quick", action="store_true", help="check the files' sizes, not their contents")
-    command.set_defaults(run=_inspect)
+    command.set_defaults(run=_print_inspection)
 
     command = commands.add_parser("export", parents=[opens], help="write files for transformers, PEFT or Lightning")
-    command.add_argument("out", type=Path, help="a new folder for safetensors, or a new file that ends in .ckpt")
+    command.add_argument("out", help="a new folder for safetensors, or a new file that ends in .ckpt")
     command.add_argument("--model", help="which model, if there are several; `inspect` lists them")
     command.add_argument("--dtype", choices=_DTYPES, help="of the weights (default: as saved)")
     command.add_argument(
@@ -110,43 +106,5 @@ def _export(options: argparse.Namespace) -> None:
     print(f"Wrote {options.out}", *remarks, sep="\n")
 
 
-def _inspect(options: argparse.Namespace) -> None:
-    files = open_files(options.checkpoint)
-    files.verify(contents=not options.quick)
-    shared = as_lightnings(files.tree(all_lazy=True, trusted=options.trust))
-    sizes = files.sizes()
-    print(files.describe())
-    print(f"{len(sizes)} files, {sum(sizes) / 2**20:,.1f} MiB, {'sizes' if options.quick else 'checksums'} right")
-    for path, state in models_in(shared).items():
-        _print_model(path, state, shared["models"][path])
-    for path, saved in optimizers_in(shared["state"]):
-        _print_optimizer(path, saved)
-    if isinstance(shared["state"], dict):
-        print(f"entries: {', '.join(map(str, shared['state']))}")
-
-
-def _print_model(path: str, state: dict, notes: dict) -> None:
-    tensors = {value for value in state.values() if isinstance(value, Tensor)}  # A set counts tied weights once.
-    counts: Counter[str] = Counter()
-    for tensor in tensors:
-        counts[str(tensor.dtype).removeprefix("torch.")] += tensor.numel()
-    by_dtype = ", ".join(f"{count:,} {dtype}" for dtype, count in counts.most_common())
-    print(f"model {path}: {by_dtype or 'no'} values")
-    if notes["adapter_only"]:
-        print(f"  adapters only: leaves out {len(notes['base'])} frozen tensors")
-    for library in notes["libraries"]:
-        what = f"PEFT adapters {', '.join(library['adapters'])}" if "adapters" in library else "a transformers model"
-        if prefix := library["prefix"].rstrip("."):
-            what += f" under {prefix}"
-        print(f"  {what}")
-
-
-def _print_optimizer(path: str, saved: dict) -> None:
-    kind = saved["class"] or "of a class that DeepSpeed does not record"
-    if "unreadable" in saved:
-        print(f"optimizer {path}: cannot be loaded, because the checkpoint {saved['unreadable']}")
-        return
-    steps = [float(state["step"]) for state in saved["state"].values() if isinstance(state, dict) and "step" in state]
-    total = sum(len(group["params"]) for group in saved["param_groups"])
-    progress = f", at step {max(steps):g}" if steps else ""
-    print(f"optimizer {path}: {kind}, state for {len(saved['state'])} of {total} tensors{progress}")
+def _print_inspection(options: argparse.Namespace) -> None:
+    print(*_inspect.report(options.checkpoint, contents=not options.quick, trusted=options.trust), sep="\n")

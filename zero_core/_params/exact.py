@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base import torch_tensors
+from .._base import progress, torch_tensors
 from .._base.modes import internal
 from .._storage.spill import Spill
 from . import init_shards, sleeping
@@ -122,8 +122,10 @@ def whole_state_dict(
     for name in [name for name in state if wanted is not None and not wanted(name)]:
         del state[name]
     copies: dict[Tensor, Any] = dict.fromkeys(value for value in state.values() if isinstance(value, Tensor))
-    with internal():
-        for zparam, value in whole_values(PARAMS[id(tensor)] for tensor in copies if id(tensor) in PARAMS):
+    zparams = [PARAMS[id(tensor)] for tensor in copies if id(tensor) in PARAMS]
+    with internal(), progress.bar("Gathering the weights", sum(zparam.public.nbytes for zparam in zparams)):
+        for zparam, value in whole_values(zparams):
+            progress.advance(zparam.public.nbytes)
             dtype = value.dtype
             if zparam.bucket is not None and not zparam.no_longer_fits():
                 dtype = zparam.stored_dtype if as_stored else torch.promote_types(dtype, zparam.stored_dtype)

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._base import torch_tensors
+from ..._base import progress, torch_tensors
 from ..._base.errors import ZeroError, warn_once
 from .. import format, pickles
 from ..read import Stored
@@ -55,7 +55,7 @@ class DeepSpeedFiles:
         return [file.stat().st_size for file in self._tag.files]
 
     def describe(self) -> str:
-        return f"written by DeepSpeed {self._version}, saved by {self.ranks} ranks"
+        return f"written by DeepSpeed {self._version}"
 
     def hold(self, tree: Any) -> None:
         """The tensors keep their files mapped."""
@@ -65,8 +65,10 @@ class DeepSpeedFiles:
 
     def verify(self, rank: int = 0, world: int = 1, contents: bool = True) -> None:
         """Checks this rank's share of the files that are there. `tree` finds out which are missing."""
-        for path in sorted(self._tag.files, key=lambda file: "optim" in file.name)[rank::world]:
-            folder.verify(path, contents)
+        mine = sorted(self._tag.files, key=lambda file: "optim" in file.name)[rank::world]
+        with progress.bar("Checking the files", sum(path.stat().st_size for path in mine)):
+            for path in mine:
+                folder.verify(path, contents)
 
     def tree(self, all_lazy: bool = False, trusted: bool = False) -> dict[str, Any]:
         read = functools.cache(functools.partial(_read, trusted=trusted))

@@ -9,6 +9,7 @@ import re
 import zipfile
 from pathlib import Path
 
+from ..._base import progress
 from ..._base.errors import ZeroError
 from .. import format
 
@@ -94,7 +95,7 @@ def verify(path: Path, contents: bool) -> None:
                 # The checksum is 0 where torch.serialization.set_crc32_options has switched it off.
                 if record.CRC and (contents or record.filename.endswith(".pkl")):
                     with archive.open(record) as stream:
-                        while stream.read(2**22):
-                            pass
+                        while block := stream.read(2**22):
+                            progress.advance(len(block))
     except Exception as error:  # What zipfile raises depends on where the damage is.
         raise format.corrupted(path, f"it is truncated or has changed since it was saved ({error})") from error
