@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, modeling_utils
 
 import accelerate_zero
+import zero_core
 from accelerate_zero import ZeroPlugin, _fsdp, _plugin
 from lightning_zero import ZeroFabricStrategy
 from tests.support import accelerate_runs, lightning_runs
@@ -189,3 +190,19 @@ def test_init_module_on_all_ranks_and_on_one():
         assert share_released(model) == 1
         fabric.setup(model, adamw(model.parameters()))
     assert_same(model.state_dict(), expected.state_dict(), 0)
+
+
+@pytest.mark.ranks(2)
+def test_a_model_that_first_runs_in_the_workers_of_datasets_map(tmp_path):
+    import datasets
+
+    folder, rows = pretrained(llama(), tmp_path), datasets.Dataset.from_dict({"ids": [[3, 4], [5, 6]]})
+    with everything_counts(), zero_core.sharded_init():
+        scorer, other = (AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
+
+    def score(row):
+        return {"score": scorer(torch.tensor([row["ids"]])).logits.sum().item()}
+
+    scored = rows.map(score, num_proc=2, keep_in_memory=True)
+    assert (share_released(scorer), share_released(other)) == (0, 1)
+    assert list(scored["score"]) == pytest.approx([score(row)["score"] for row in rows])

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from tests.support.harness import compare, started
 from tests.support.ranks import DEVICE
-from zero_core import ZeroError
+from zero_core import ZeroError, sharded_init
 from zero_core._comm import interface, launch
 from zero_core._comm.diagnosis import Diagnosis
 
@@ -131,3 +131,22 @@ def test_a_machine_that_has_looked_for_the_folder_in_vain_finds_it_after_the_sav
         run.train(model, optimizer, 1)
 
     compare(program, 2)
+
+
+def test_under_srun_a_model_is_built_on_the_tasks_own_gpu():
+    cuda = mock.patch.multiple(torch.cuda, is_available=lambda: True, device_count=lambda: 4, set_device=mock.DEFAULT)
+    variables = mock.patch.dict(os.environ, {f"SLURM_{name}": value for name, value in SRUN.items()}, clear=True)
+    connecting = mock.patch.multiple(
+        dist, is_initialized=lambda: False, init_process_group=mock.Mock(side_effect=OSError)
+    )
+    with cuda as mocks, variables, connecting, pytest.raises(OSError), sharded_init():
+        pass
+    mocks["set_device"].assert_called_once_with(1)
+
+
+@pytest.mark.ranks(1, fresh=True)
+def test_the_device_id_of_the_default_group_becomes_the_current_gpu():
+    dist.group.WORLD.bound_device_id = torch.device("cuda", 3)
+    with mock.patch.object(torch.cuda, "set_device") as set_device:
+        launch.choose_gpu()
+    set_device.assert_called_once_with(torch.device("cuda", 3))

@@ -29,9 +29,12 @@ def take_rank_from_slurm(port: int | None = None) -> None:
 
 
 def choose_gpu() -> None:
-    """Before there is a process group. Slurm may show each task only its own GPU."""
+    """Makes this rank's GPU the current one. A program that has made the process group has chosen already."""
     take_rank_from_slurm()
-    if not dist.is_initialized() and "LOCAL_RANK" in os.environ:
+    if dist.is_initialized():
+        if (device := dist.group.WORLD.bound_device_id) is not None and device.type == "cuda":  # type: ignore[union-attr]
+            torch.cuda.set_device(device)
+    elif "LOCAL_RANK" in os.environ:  # Slurm may show each task only its own GPU.
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 
 

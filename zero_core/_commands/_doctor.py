@@ -14,7 +14,8 @@ from .._storage import machine
 _PACKAGES = "plain-zero torch triton lightning pytorch-lightning accelerate transformers peft trl bitsandbytes".split()
 
 
-def report() -> Iterator[tuple[str, str]]:
+def report(only: torch.device | None = None) -> Iterator[tuple[str, str]]:
+    """A rank names its own device, since to try the kernel on a GPU takes memory there."""
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
     for package in _PACKAGES:
         try:
@@ -27,6 +28,8 @@ def report() -> Iterator[tuple[str, str]]:
     memory = "unknown" if free is None else f"{free / 2**30:.1f} GiB"
     yield "cpu", f"{machine.threads()} threads, {memory} free; Adam by {zero_kernels.describe(torch.device('cpu'))}"
     for index in range(torch.cuda.device_count()):
+        if only not in (None, torch.device("cuda", index)):
+            continue
         gpu = torch.cuda.get_device_properties(index)
         kernel = zero_kernels.describe(torch.device("cuda", index))
         yield (

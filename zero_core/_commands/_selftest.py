@@ -86,7 +86,7 @@ class _SelfTest:
             print(f"{name:<20} {value}", flush=True)
 
     def describe(self) -> Iterator[tuple[str, str]]:
-        yield from _doctor.report()
+        yield from _doctor.report(self._device)
         count = len(set(self._comm.exchange(machines.name_of_this_machine())))
         backend = dist.get_backend() if dist.is_initialized() else "no process group"
         yield "ranks", f"{self._comm.world} on {count} machine{'s' * (count > 1)}, {self._device.type}, {backend}"

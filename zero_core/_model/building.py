@@ -15,7 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._base import torch_modules
 from .._base.imports import after_import
+from .._comm import launch
 from .._comm.presence import all_ranks_inside
+from .._params import init_shards
 from .._params.param import PARAMS
 from .._storage import machine
 from .._storage.offload_store import OffloadStore
@@ -91,8 +93,8 @@ def _watch(module: nn.Module, *_: Any) -> None:
 def expect(config: ZeroConfig, holder: object) -> Services:
     """For as long as `holder` lives, one rank alone may enter `sharding`. Every rank calls it."""
     on_gpu = torch.cuda.is_available() and torch.device(config.device or "cuda").type == "cuda"
-    if on_gpu and not torch.distributed.is_initialized() and "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if on_gpu:
+        launch.choose_gpu()
     services = services_for(config, torch.device("cuda" if on_gpu else "cpu"))
     services.init_keeper.expected_by[holder] = None
     if not services.fence.is_on and services.comm.world > 1 and not services.comm.groups.simulated:
@@ -117,6 +119,7 @@ def sharding(config: ZeroConfig, as_rank_0: bool) -> Iterator[None]:
             return
         save_pretrained.install()
         _skip_warm_ups()
+        _keep_mapped_models_whole()
         # A script that has not asked for this may have its ranks load in turn, under a lock.
         may_wait = as_rank_0 or undo.enter_context(all_ranks_inside(services.comm, "loading", PATIENCE))
         together = may_wait and services.init_keeper.all_ranks_come()
@@ -139,6 +142,16 @@ def _skip_warm_ups() -> None:
 
     after_import("transformers.modeling_utils", functools.partial(change, "caching_allocator_warmup"))
     after_import("diffusers.models.modeling_utils", functools.partial(change, "_caching_allocator_warmup"))
+
+
+@functools.cache
+def _keep_mapped_models_whole() -> None:
+    """`datasets.map` may fork workers, which cannot gather. First it hashes its function, and any model in that."""
+
+    def change(module: Any) -> None:
+        module.dumps = init_shards.about_to_run()(module.dumps)
+
+    after_import("datasets.fingerprint", change)
 
 
 @contextlib.contextmanager

@@ -34,7 +34,6 @@ def target_device(model: nn.Module, config: ZeroConfig) -> torch.device | None:
         return None
     if device == torch.device("cuda"):
         launch.choose_gpu()
-        device = (dist.is_initialized() and dist.group.WORLD.bound_device_id) or device  # type: ignore[union-attr]
     return torch.empty(0, device=device).device  # as tensors spell it: "cuda:0" for "cuda", "cpu" for "cpu:0"
 
 

@@ -130,6 +130,8 @@ class Services:
             steps_for_others += 1
             optimizer.step_for_others(notes)
 
+        for model in self.models:
+            model.wake()
         self.gradients.settle()
         for optimizer in self._optimizers:
             optimizer.drop_used_gradients()

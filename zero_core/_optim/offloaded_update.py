@@ -27,7 +27,7 @@ from zero_kernels import AdamSegment
 from .._grads.grad_offload import GradOffload
 from .._params import writes
 from .._params.bucket import Bucket
-from .._storage import disk, layout
+from .._storage import device_memory, disk, layout
 from .._storage.pinned import ReusableBlock
 from .._storage.streams import CopyStream, CopyStreams, Event
 from .state_prefetcher import StatePrefetcher
@@ -172,6 +172,7 @@ class OffloadedUpdate:
             try:
                 copies: list[dict] = [{name: fetched(*span, name) for name in on_cpu} for span in batch.spans]
             except torch.OutOfMemoryError:
+                device_memory.note_harmless_failure(self._device)
                 return False
             on_device = [segment._replace(**copy) for segment, copy in zip(segments, copies)]
             zero_kernels.adam_(on_device if has_master else [each._replace(weight=each.master) for each in on_device])

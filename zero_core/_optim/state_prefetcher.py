@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._base import torch_tensors
 from .._params.bucket import Bucket
+from .._storage import device_memory
 from .._storage.layout import length
 from .._storage.streams import CopyStream, Event
 
@@ -121,6 +122,7 @@ class StatePrefetcher:
                 try:  # on the current stream, because only that can have the memory that its activations had
                     values = original.new_empty(length(span), device=self._device)
                 except torch.OutOfMemoryError:
+                    device_memory.note_harmless_failure(self._device)
                     self.clear()
                     return
                 with self.stream.after(Event(self._device)):

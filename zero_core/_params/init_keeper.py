@@ -259,5 +259,6 @@ def _contents(param: Tensor) -> Contents:
     data = _bytes(param)
     if data.storage_offset() % _WORD or data.data_ptr() % _WORD or len(data) % _WORD:
         data = torch.cat([data, data.new_zeros(-len(data) % _WORD)])
-    fingerprint = zero_kernels.fingerprints(zero_kernels.fingerprints(data)).sum()
+    blocks = zero_kernels.fingerprints(data.view(torch.float32))  # The GPU's kernel takes only floats.
+    fingerprint = zero_kernels.fingerprints(blocks).sum()
     return Contents(*_outline(param), int(fingerprint))  # type: ignore[call-arg]

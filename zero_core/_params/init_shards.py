@@ -14,8 +14,10 @@ anew. One that runs in a forward, or that a model takes, stays whole for good.
 This module has what a rank knows of each parameter. `init_keeper` has what the ranks do together.
 """
 
+import contextlib
+import contextvars
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,13 +65,25 @@ class Entry:
 ENTRIES: dict[int, Entry] = {}  # by id() of the parameter
 _ALIASED = "_plain_zero_alias_of"  # the attribute by which such an alias keeps its parameter alive
 KEEPERS: weakref.WeakValueDictionary[tuple[str, str], Any] = weakref.WeakValueDictionary()  # the `InitKeeper`s
+_about_to_run = contextvars.ContextVar("about to run", default=False)
+
+
+@contextlib.contextmanager
+def about_to_run() -> Iterator[None]:
+    """Parameters that are read in the block stay whole, as after a forward."""
+    token = _about_to_run.set(True)
+    try:
+        yield
+    finally:
+        _about_to_run.reset(token)
 
 
 def gather(params: Iterable[Any], for_good: bool = False) -> None:
     """Goes before any use of these tensors. One rank alone may call it."""
     if not ENTRIES or not (entries := list(filter(None, map(_entry_of, params)))):
         return
-    for_good = for_good or torch_modules.in_module_forward()  # A model that is run without `shard` is an ordinary one.
+    # A model that is run without `shard` is an ordinary one.
+    for_good = for_good or _about_to_run.get() or torch_modules.in_module_forward()
     for keeper in dict.fromkeys(entry.keeper for entry in entries):
         keeper.make_whole([entry for entry in dict.fromkeys(entries) if entry.keeper is keeper], for_good)
 

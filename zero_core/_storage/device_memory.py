@@ -1,10 +1,13 @@
 """What torch's allocator knows of a GPU's memory. It resets no statistic, since the program may be reading them."""
 
+from collections import Counter
+
 import torch
 
 _USABLE = 0.9  # of what this process can get; the rest is for fragmentation and for longer batches
 
 _peaks: dict[torch.device, int] = {}
+_harmless: Counter[torch.device] = Counter()
 
 
 def note_peak(device: torch.device) -> None:
@@ -24,6 +27,13 @@ def room(device: torch.device) -> int:
     return int(capacity * _USABLE) - _peaks[device]
 
 
+def note_harmless_failure(device: torch.device) -> None:
+    """For an allocation of our own that only would have saved time."""
+    _harmless[device] += 1
+
+
 def failures(device: torch.device) -> int:
-    """How many allocations have run out of memory."""
-    return torch.cuda.memory_stats_as_nested_dict(device)["num_ooms"] if device.type == "cuda" else 0
+    """How many other allocations have run out of memory."""
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.memory_stats_as_nested_dict(device)["num_ooms"] - _harmless[device]
