@@ -4,6 +4,7 @@ from typing import Any
 
 from zero_core import adapter
 
+from . import _api_check  # noqa: F401  # It comes first, to name what the other imports would stumble over.
 from ._accelerator import Accelerator
 from ._plugin import ZeroPlugin, use_cpu_ranks_without_a_gpu
 

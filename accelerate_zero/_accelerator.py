@@ -21,7 +21,7 @@ import zero_core
 from zero_core import ZeroConfig, ZeroError, adapter
 from zero_core.adapter import deepspeed_files
 
-from . import _deepspeed_plugins, _deepspeed_state, _loading, _parallelism, _state
+from . import _api_check, _deepspeed_plugins, _deepspeed_state, _loading, _parallelism, _state
 from ._deepspeed_plugins import FromDeepSpeedPlugins
 from ._plugin import ZeroPlugin, launch, stand_in_for_deepspeed
 
@@ -79,6 +79,7 @@ class Accelerator(Stock):
         timeouts = [each.timeout for each in handlers if each.timeout != InitProcessGroupKwargs().timeout]
         parallelism = _parallelism.take(given, accelerate.state.AcceleratorState._shared_state)
         super().__init__(**given | ({"cpu": True} if launch().get("cpu") else {}))
+        _api_check.check_accelerator(self)
         self._known_checkpoints = _state.numbers_taken(self)  # from before this run, or saved by this rank
         # The script's own GradScalerKwargs win over the file.
         if self.scaler is not None and self.scaler_handler is None and config.sections.scaler is not None:

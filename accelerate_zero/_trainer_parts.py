@@ -16,7 +16,7 @@ from torch import nn
 from zero_core import adapter
 from zero_core.adapter import deepspeed_files
 
-from . import _deepspeed_plugins
+from . import _api_check, _deepspeed_plugins
 from ._accelerator import Accelerator, _inner
 from ._overrides import script_values, warn_of_overrides
 from ._parallelism import has_dtensors
@@ -87,6 +87,11 @@ class ShardedTrainer(Base):
     is_deepspeed_enabled = property(lambda self: False, lambda self, value: None)
     # It sets this for a model that has a tp_plan, and would then average gradients itself, and refuse to checkpoint.
     is_distributed_loading_by_transformers = property(lambda self: False, lambda self, value: None)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if stock := [base for base in cls.__mro__[1:] if base.__module__ == "transformers.trainer"]:
+            _api_check.check_trainer(stock[-1])
 
     def create_accelerator_and_postprocess(self) -> None:
         def make(deepspeed_plugin: Any = None, **options: Any) -> Accelerator:

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from typing import Any
 
-from . import _load_from_checkpoint
+from . import _api_check, _load_from_checkpoint
 from ._fabric import FabricMixin
 from ._trainer import TrainerMixin
 
@@ -23,6 +23,7 @@ def _define(name: str, mixin: type, package: str) -> Any:
     """Lightning ships its classes twice, under `lightning` and on their own, and each tree takes only its own."""
     if importlib.util.find_spec(package.partition(".")[0]) is None:
         return None
+    _api_check.check(package)
     strategies = importlib.import_module(f"{package}.strategies")
     members = {"__module__": __name__, "__doc__": mixin.__doc__, "_package": package}
     strategy = type(name, (mixin, strategies.DDPStrategy), members)

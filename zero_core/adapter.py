@@ -2,9 +2,10 @@
 
 It is internal to plain-zero, so these names may change. An adapter has no collective or shard arithmetic of its own.
 
+    importing     require, after_import
     settings      make_config, for_engine, agreed, accumulation, model_state, take_rank_from_slurm
                   `deepspeed_files` has what a DeepSpeed config describes
-    building      shard_while_loading, expect_sharded_init, is_in_shards, gather_for_workers, after_import
+    building      shard_while_loading, expect_sharded_init, is_in_shards, gather_for_workers
     training      engine_of, add_optimizer, empty_loss, join, meet, detach_if_room, require_sharding_before_training
     in backward   multiply_gradients, backward_id, at_end_of_backward
     parameters    master_of, set_master, optimizer_state_of, set_optimizer_state, broadcast_weights, of_every_rank,
@@ -29,7 +30,7 @@ from torch.optim import Optimizer
 
 from . import _settings as deepspeed_files
 from ._base.errors import ZeroError
-from ._base.imports import after_import
+from ._base.imports import after_import, require
 from ._base.torch_autograd import at_end_of_backward, backward_id
 from ._checkpoint.format import is_checkpoint
 from ._checkpoint.load import Checkpoint
@@ -70,8 +71,8 @@ __all__ = [
     "expect_sharded_init", "for_engine", "full_state_dict", "gather_for_workers", "holds_checkpoint", "is_checkpoint",
     "is_deepspeeds", "is_in_shards", "join", "joined_state_dict", "keeping_gathered", "make_config", "master_of",
     "meet", "model_state", "multiply_gradients", "of_every_rank", "open_checkpoint", "optimizer_state_of",
-    "random_state", "read_alone", "read_weights", "reading", "require_sharding_before_training", "set_master",
-    "set_optimizer_state", "set_random_state", "shard_while_loading", "snapshot", "stored_state_dict",
+    "random_state", "read_alone", "read_weights", "reading", "require", "require_sharding_before_training",
+    "set_master", "set_optimizer_state", "set_random_state", "shard_while_loading", "snapshot", "stored_state_dict",
     "take_rank_from_slurm", "wait_for_saves", "with_base",
 ]  # fmt: skip
 

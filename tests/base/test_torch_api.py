@@ -198,7 +198,7 @@ def test_some_ranks_make_a_group_although_they_have_unequally_many():
 
 def test_a_torch_that_lacks_a_private_api_is_refused_by_name(monkeypatch):
     monkeypatch.delattr(torch._C, "_storage_Use_Count")
-    with pytest.raises(ImportError, match=r"needs torch._C._storage_Use_Count, which torch .* Install a torch from"):
+    with pytest.raises(ImportError, match=r"needs torch._C._storage_Use_Count, which torch .* Install torch 2.11"):
         torch_check.check()
 
 

@@ -1,11 +1,10 @@
 """Refuses, by name and at import, a torch that lacks a private API that the modules beside this one use."""
 
-import operator
-
 import torch
 import torch.distributed
 
-_TESTED = "2.11 to 2.13"
+from .imports import require
+
 NEEDED = """
 _C.DisableTorchFunction _C.DisableTorchFunctionSubclass _C.DispatchKey.BackendSelect _C.DispatchKeySet _C.TensorBase
 _C._AutoDispatchBelowADInplaceOrView _C._DisableAutocast _C._ExcludeDispatchKeyGuard
@@ -23,11 +22,4 @@ distributed.distributed_c10d._world.pg_group_ranks distributed.distributed_c10d.
 
 
 def check() -> None:
-    for name in NEEDED:
-        try:
-            operator.attrgetter(name)(torch)
-        except AttributeError:
-            raise ImportError(
-                f"plain-zero needs torch.{name}, which torch {torch.__version__} does not have. Install a torch from "
-                f"{_TESTED} with torch.distributed, or a newer plain-zero."
-            ) from None
+    require(torch, NEEDED, "torch")

@@ -149,7 +149,8 @@ def _keep_mapped_models_whole() -> None:
     """`datasets.map` may fork workers, which cannot gather. First it hashes its function, and any model in that."""
 
     def change(module: Any) -> None:
-        module.dumps = init_shards.about_to_run()(module.dumps)
+        if hasattr(module, "dumps"):  # Otherwise such a worker raises, and says what to do.
+            module.dumps = init_shards.about_to_run()(module.dumps)
 
     after_import("datasets.fingerprint", change)
 

@@ -46,7 +46,7 @@ def _change_loaders() -> None:
 def _change_loader(class_name: str, methods: tuple[str, ...], module: Any) -> None:
     cls = getattr(module, class_name)
     for name in methods:
-        setattr(cls, name, classmethod(_sharding(vars(cls)[name].__func__)))
+        setattr(cls, name, classmethod(_sharding(getattr(cls, name).__func__)))
 
 
 def _sharding(load: Callable) -> Callable:
