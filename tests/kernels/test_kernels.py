@@ -226,6 +226,7 @@ def test_without_a_compiler_the_install_works_and_the_log_says_so(tmp_path):
         environment = os.environ | {"CC": compiler, "PYTHONPATH": str(site)}
         build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / compiler]
         subprocess.run(build, cwd=source, env=environment, check=True, capture_output=True)
-        shutil.unpack_archive(next((tmp_path / compiler).iterdir()), site, "zip")
+        shutil.unpack_archive(wheel := next((tmp_path / compiler).iterdir()), site, "zip")
+        assert wheel.name.endswith("-py3-none-any.whl") == (not list(site.rglob("*.so"))) == (compiler != "cc")
         output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
         assert str(site) in output and expected in output

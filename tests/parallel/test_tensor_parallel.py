@@ -327,6 +327,13 @@ def test_what_cannot_work_is_refused_by_name():
         zero_core.shard(model, device_mesh=tp.mesh_of(data=2, tp=world // 2))
     assert type(model.lm_head.weight) is DTensor
 
+    model.requires_grad_(False)
+    optimizer = torch.optim.Adafactor(model.parameters())
+    _engine = zero_core.shard(model, optimizer, device_mesh=mesh["dp"])
+    model.requires_grad_(True)
+    with pytest.raises(ZeroError, match="Adafactor works on whole tensors"):
+        optimizer.step()
+
 
 @TWO_BY_TWO
 @STAGES

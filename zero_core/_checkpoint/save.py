@@ -28,7 +28,7 @@ from .._params.param import PARAMS, ZeroParam
 from .._storage.layout import length
 from . import dtensors, format, relay, weights
 from .folder import Destination
-from .slices import LazySplit, Slices, SplitName, is_split, layout_of
+from .slices import LazySplit, Slices, SplitName, layout_of
 from .write import Chunk, File, files_of, manifest_of, on_cpu, pickled, places_of, take_out_tensors, whole_layout
 
 _thread = ThreadPoolExecutor(1, "plain-zero-save")  # Python waits for it at exit
@@ -111,7 +111,7 @@ class Saver:
 
     def describe_weight(self, name: str, param: Tensor, last_read: dict) -> LocalShard:
         if (zparam := PARAMS.get(id(param))) is not None and zparam.split is not None:
-            if zparam.split.pieces > 1:
+            if zparam.is_split:
                 return LazySplit(self.slices, zparam, None)
             param = zparam.param
         if not isinstance(param, DTensor):
@@ -140,7 +140,7 @@ class Saver:
         return [sum(parts) % 2**64 for parts in zip(*self._comm.shards.exchange(mine))]
 
     def _own_fingerprint(self, zparam: ZeroParam) -> int:
-        if is_split(zparam):
+        if zparam.is_split:
             whole, shards = self.slices.whole(zparam.id, ()), self._comm.shards
             span = layout_of(whole, shards.rank, shards.world).owned
             return format.fingerprint(whole.reshape(-1)[span], span.start)

@@ -86,10 +86,6 @@ class LazySplit(LocalShard):
         return self._copy
 
 
-def is_split(zparam: ZeroParam | None) -> bool:
-    return zparam is not None and zparam.split is not None and zparam.split.pieces > 1
-
-
 def exact_dtype(zparam: ZeroParam) -> torch.dtype:
     if zparam.bucket is None or zparam.no_longer_fits():
         return zparam.param.dtype
@@ -104,7 +100,7 @@ def slice_of(zparam: ZeroParam, saved: Tensor) -> Tensor:
     """What to load into the local parameter. One that is still on disk stays there until it is needed."""
     split = zparam.split
     assert split is not None
-    if split.pieces == 1:
+    if not zparam.is_split:
         return saved
     with internal():
         if not isinstance(saved, Stored):

@@ -22,7 +22,7 @@ from . import format, remote
 from .late_optimizers import WaitingState, hyperparameters
 from .names import parameter_names, plain_name, sharded_models_in
 from .save import SaveOptions, Saver
-from .slices import LazySplit, is_split
+from .slices import LazySplit
 
 
 class Snapshot:
@@ -97,7 +97,7 @@ class Snapshot:
             return state
 
         def whole(value: SplitTensor) -> Tensor:
-            if not is_split(zparam):
+            if not zparam.is_split:
                 return local_of(value)
             return ShardedTensor.over(LazySplit(self._saver.slices, zparam, value.shard), value.dtype)
 

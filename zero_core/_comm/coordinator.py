@@ -48,9 +48,7 @@ class Coordinator:
         self.comm = comm
         self.rounds = 0
         self.alike = False  # whether all ranks came to the last round with the same request and summary
-        self.peers_may_be_busy = (
-            True  # until the first tensor-parallel collective of a training forward, or after a meeting
-        )
+        self.peers_may_be_busy = True  # from a meeting or a backward's end to the next tensor-parallel collective
         self.failure: str | None = None  # All ranks raise it in their next round, unless each has one.
         self.last_meeting = 0  # orders this process's coordinators alike on all the ranks that they share
         self.unfenced = Unfenced(comm)

@@ -32,7 +32,7 @@ class Message(NamedTuple):
 
 
 class Round:
-    """The work is done once for each distinct message, so a round in which all agree costs the same in any world."""
+    """Each distinct message is unpacked and judged once, however many ranks have sent it."""
 
     def __init__(self, packed_by_rank: list[tuple]) -> None:
         distinct = dict(zip(map(id, packed_by_rank), packed_by_rank))

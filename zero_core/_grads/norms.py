@@ -154,10 +154,8 @@ class GradNorms:
         # One slice under tensor parallelism may rightly have a factor of its own.
         is_per_slice = len(shards) == 1 and bool((zparam := PARAMS.get(shards[0].param_id)) and zparam.split)
         signature = "scale" if is_per_slice else _signature(factor)
-        if not (
-            factor.is_cpu or is_per_slice
-        ):  # To read it now would stall the GPU, so the step's audit compares it later.
-            self.gpu_factors.append(factor)
+        if not (factor.is_cpu or is_per_slice):
+            self.gpu_factors.append(factor)  # To read it now would stall the GPU, so the audit compares it later.
         is_fp64 = factor.dtype == torch.float64
         products: dict[tuple, tuple[Tensor, Tensor | None]] = {}
         for shard in shards:

@@ -115,11 +115,11 @@ def install(model: ModelParams, undo: contextlib.ExitStack) -> None:
     if any(zparam.split for zparam in model.zparams):
         for module in model.module.modules():
             if any(isinstance(param, LinkedParameter) for param in module.parameters(recurse=False)):
-                vars(module)["_apply"] = _Apply(module)
+                vars(module)["_apply"] = _ApplyToLocals(module)
                 undo.callback(vars(module).pop, "_apply", None)
 
 
-class _Apply:
+class _ApplyToLocals:
     """For `model.to(...)`, which would swap the insides of a DTensor for new ones, and so cut the link."""
 
     def __init__(self, module: nn.Module) -> None:

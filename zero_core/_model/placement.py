@@ -216,7 +216,7 @@ class Placer:
         value = value.to(self._device_for(zparam), zparam.stored_dtype)
         if value.stride() != dense_stride(value):
             value = value.contiguous()
-        (self._comm.same_slice if zparam.split and zparam.split.pieces > 1 else self._comm).broadcast_(value)
+        (self._comm.same_slice if zparam.is_split else self._comm).broadcast_(value)
         zparam.leave(value)
         zparam.hook_autograd()
 

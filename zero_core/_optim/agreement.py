@@ -22,7 +22,7 @@ from .._stage3.unshard_manager import UnshardManager
 from .._storage import disk
 from .audit import Audit
 from .hyperparameters import Hyperparameters, differing
-from .kinds import Sharding
+from .kinds import Sharding, refusal_of_split_tensors
 from .state import OptimizerState
 from .work import Item, Work
 
@@ -73,6 +73,8 @@ class StepAgreement:
         with internal():
             trainable = [zparam for zparam in zparams if zparam.trainable]
             refusal = self._disk_refusal() or next(_reasons_to_refuse(trainable), None)
+            if self._comm.slices is not None:  # A split parameter may have been unfrozen or added since `shard`.
+                refusal = refusal or refusal_of_split_tensors(self._state.optimizer, self._comm.world)
             if self._comm.world == 1:
                 return [_Note(refusal, 0, 0, 0, [])]
             self._buffers = self._changed_buffers()

@@ -50,15 +50,21 @@ def sharding_of(optimizer: Optimizer, world: int) -> Sharding | None:
     return Sharding.TENSORWISE if package == "bitsandbytes" else _KNOWN.get((package, cls.__name__))
 
 
-def refuse_split_tensors(optimizer: Optimizer, world: int) -> None:
+def refusal_of_split_tensors(optimizer: Optimizer, world: int) -> str | None:
     """Only an element-wise optimizer gives its usual result on the slices of tensor parallelism."""
     if (sharding := sharding_of(optimizer, world)) is Sharding.ELEMENTWISE:
-        return
+        return None
     for param in (param for group in optimizer.param_groups for param in group["params"]):
-        if param.requires_grad and pieces_of(param) > 1:
+        if pieces_of(param) > 1 and param.requires_grad:
             kind = "works on whole tensors" if sharding else "is not known to treat each element on its own"
-            raise ZeroError(
+            return (
                 f"{type(optimizer).__name__} {kind}, but tensor parallelism has split one of its parameters (shape "
                 f"{list(param.shape)}). Give the split ones to an element-wise optimizer such as AdamW, or if this is "
                 'one, set optimizer.zero_sharding = "elementwise".'
             )
+    return None
+
+
+def refuse_split_tensors(optimizer: Optimizer, world: int) -> None:
+    if refusal := refusal_of_split_tensors(optimizer, world):
+        raise ZeroError(refusal)

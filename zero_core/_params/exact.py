@@ -39,7 +39,7 @@ def whole_values(zparams: Iterable[ZeroParam]) -> Iterator[tuple[ZeroParam, Tens
     """Like `exact_values`, but with all the slices of those that tensor parallelism has split."""
     unsplit = []
     for zparam in zparams:
-        if zparam.split is not None and zparam.split.pieces > 1:
+        if zparam.is_split:
             yield zparam, zparam.model.join_slices(zparam)
         else:
             unsplit.append(zparam)

@@ -74,6 +74,11 @@ class ZeroParam:
         assert self.bucket is not None
         return self.bucket
 
+    @property
+    def is_split(self) -> bool:
+        """Whether other ranks hold other slices of it. A DTensor that every rank has all of is not split."""
+        return self.split is not None and self.split.pieces > 1
+
     def wants_training(self) -> bool:
         # A loose parameter may belong to a model that is sharded next, so it waits for its first gradient.
         return (self.param.requires_grad and not self.loose) or torch_tensors.grad_of(self.param) is not None

@@ -60,9 +60,8 @@ class Split:
             return local_of(distribute_tensor(whole, mesh, placements, src_data_rank=None))
         if tensor.placements == placements:
             return local_of(tensor)
-        wide: Any = tensor.to(
-            torch.promote_types(tensor.dtype, torch.float32)
-        )  # Partial values are about to be summed.
+        # Partial values are about to be summed.
+        wide: Any = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
         return local_of(wide.redistribute(mesh, placements)).to(tensor.dtype)
 
     def join(self, local: Tensor) -> Tensor:
