@@ -25,9 +25,8 @@ class _Loader(yaml.CSafeLoader):
         self.depth -= 1
 
     def construct_document(self, node: yaml.Node) -> Any:
-        deepspeed_files.check_depth(
-            node, "it", _inner_nodes
-        )  # Comparing two values, below, would expand their aliases.
+        # Comparing two values, below, would expand their aliases.
+        deepspeed_files.check_depth(node, "it", _inner_nodes)
         return super().construct_document(node)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:

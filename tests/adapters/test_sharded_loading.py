@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib.util
 import json
 import os
 from unittest import mock
@@ -193,6 +194,7 @@ def test_init_module_on_all_ranks_and_on_one():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.skipif(importlib.util.find_spec("datasets") is None, reason="needs datasets")
 def test_a_model_that_first_runs_in_the_workers_of_datasets_map(tmp_path):
     import datasets
 
