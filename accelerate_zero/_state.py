@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from zero_core import adapter
+from zero_core import ZeroError, adapter
 
 
 def _numbered(accelerator: Any) -> list[Path]:
@@ -57,6 +57,8 @@ def save(accelerator: Any, output_dir: Any) -> Path:
         accelerator._known_checkpoints.add(accelerator.save_iteration)
     elif output_dir is None:
         raise ValueError("save_state() needs a folder, unless automatic_checkpoint_naming is on.")
+    elif "://" in str(output_dir):  # Its hooks, and load_state(), take only folders.
+        raise ZeroError(f"{output_dir} is a URL, and save_state() needs a folder. Copy the folder there afterwards.")
 
     snapshot = adapter.snapshot(accelerator.zero_config)
     states = [snapshot.model(model, f"models/{i}", plugin.adapter_only) for i, model in enumerate(models)]

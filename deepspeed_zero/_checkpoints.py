@@ -128,9 +128,9 @@ def load_checkpoint(
     folder = Path(load_dir).expanduser()
     if tag is not None:
         folder /= str(tag)
-    elif (folder / "latest").exists():
+    elif _on_any_rank(engine, (folder / "latest").exists()):
         folder /= "latest"
-    elif not adapter.holds_checkpoint(folder):
+    elif not _on_any_rank(engine, adapter.holds_checkpoint(folder)):
         if engine.global_rank == 0:
             log.warning("plain-zero: nothing was loaded, since no tag was given and %s is not there", folder / "latest")
         return None, None
@@ -166,6 +166,11 @@ def load_checkpoint(
     extra = checkpoint.own["extra"] if progress and checkpoint.own else tree["extra"]
     client_state = extra if isinstance(extra, dict) else {}
     return str(checkpoint.main_file), {key: progress[key] for key in progress if key in returned} | client_state
+
+
+def _on_any_rank(engine: Engine, found: bool) -> bool:
+    """Machines may have folders of their own. The load then says which rank lacks the checkpoint."""
+    return any(adapter.meet(engine.module, "load_checkpoint()", found))
 
 
 def is_trusted() -> bool:

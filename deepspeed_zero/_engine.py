@@ -86,8 +86,8 @@ class DeepSpeedEngine(Getters, nn.Module):
         self.mp_world_size = 1
         if self.dp_world_size != self.world_size:
             raise ZeroError(
-                f"mpu splits the model over {self.world_size // self.dp_world_size} ranks, but plain-zero is "
-                "data-parallel only. Set the model-parallel size to 1, and use stage 3 if the model is too large."
+                f"mpu splits the model over {self.world_size // self.dp_world_size} ranks, and plain-zero takes no "
+                "model parallelism that way. Set its size to 1, and use stage 3 if the model is too large."
             )
         self.local_rank = _comm.get_local_rank()
         if hasattr(args, "local_rank"):

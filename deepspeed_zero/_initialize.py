@@ -35,7 +35,7 @@ def initialize(
     if not isinstance(model, nn.Module):
         raise TypeError(f"initialize() needs model=, a torch module, and got {type(model).__name__}.")
     if mesh_param and math.prod(mesh_param[1:]) > 1:
-        raise ZeroError("mesh_param asks for sequence parallelism, but plain-zero is data-parallel only. Leave it out.")
+        raise ZeroError("mesh_param asks for DeepSpeed's sequence parallelism, which plain-zero lacks. Leave it out.")
     config = _the_config(args, config_params if config is None else config)
     init_distributed(distributed_port=distributed_port, dist_init_required=dist_init_required)
     if isinstance(model, DeepSpeedEngine):  # as in `model, *_ = initialize(model=model)`, run a second time

@@ -8,7 +8,7 @@ _INSTEAD = {  # by a pattern in the dotted name, in lower case
     "pipe|layerspec": "Build the model as an ordinary nn.Module: stage 3 shards it over the ranks.",
     "moe": "Use an ordinary mixture of experts, such as those of transformers. Ranks may run different experts.",
     "inference|inject|transformer|hybrid": "Run the model itself: generate() works at every stage.",
-    "sequence|tensor_parallel|tp_model": "plain-zero is data-parallel only.",
+    "sequence|tensor_parallel|tp_model": "Use torch's tensor or context parallelism, with zero_core.shard.",
     "profil": "Use torch.profiler, or torch.utils.flop_counter.",
     "estimate_zero": "Run `plain-zero plan`.",
     "compression|quantiz": "Quantise the model with bitsandbytes before initialize().",

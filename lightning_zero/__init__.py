@@ -23,7 +23,12 @@ def _define(name: str, mixin: type, package: str) -> Any:
     """Lightning ships its classes twice, under `lightning` and on their own, and each tree takes only its own."""
     if importlib.util.find_spec(package.partition(".")[0]) is None:
         return None
-    _api_check.check(package)
+    try:
+        _api_check.check(package)
+    except ImportError:
+        if "." in package or importlib.util.find_spec("lightning") is None:
+            raise
+        return None  # An old standalone tree may lie unused beside `lightning`.
     strategies = importlib.import_module(f"{package}.strategies")
     members = {"__module__": __name__, "__doc__": mixin.__doc__, "_package": package}
     strategy = type(name, (mixin, strategies.DDPStrategy), members)

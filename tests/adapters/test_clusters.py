@@ -28,7 +28,7 @@ from tests.support.harness import WIDTH, Tower, adamw, assert_same, settings_for
 from tests.support.lightning_runs import trainer_for
 from tests.support.ranks import DEVICE
 from tests.support.stores import LOCAL, needs_proc, on_machines, url_of
-from zero_core import adapter
+from zero_core import ZeroError, adapter
 from zero_core._checkpoint.folder import Destination
 
 
@@ -130,10 +130,14 @@ def test_the_trainers_save_on_each_node(tmp_path):
 @pytest.mark.ranks(2)
 def test_deepspeeds_node_local_storage(tmp_path):
     engine, resumed = (deepspeed_resumes.engine_for(deepspeed_zero, "stage3", seed=seed) for seed in (0, 1))
-    engine.config["checkpoint"] = {"use_node_local_storage": True}
     deepspeed_resumes.train(engine, range(2))
     with on_machines(tmp_path, "ab"):
         engine.save_checkpoint(LOCAL)
+        with pytest.raises(ZeroError, match=r"rank 0 finds .*latest, and rank 1 does not"):
+            resumed.load_checkpoint(LOCAL)
+        engine.config["checkpoint"] = {"use_node_local_storage": True}
+        if dist.get_rank() == 0:
+            engine.save_checkpoint(LOCAL)
         resumed.load_checkpoint(LOCAL)
     assert_same(*(snapshot(each.zero_engine, each.basic_optimizer) for each in (resumed, engine)), 0)
 

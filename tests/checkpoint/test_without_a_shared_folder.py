@@ -74,6 +74,16 @@ def test_a_load_needs_the_same_copy_on_each_machine(tmp_path):
             engine.load(LOCAL / "last")
 
 
+def failing_upload_of(suffix, stock=Bucket.put_file):
+    def put_file(store, source, target):
+        stock(store, source, target)
+        if source.endswith(suffix):
+            store.pipe_file(target, b"")
+            raise OSError("full")
+
+    return mock.patch.object(Bucket, "put_file", put_file)
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_an_object_store(asynchronous, tmp_path):
@@ -89,9 +99,9 @@ def test_an_object_store(asynchronous, tmp_path):
         assert downloads.called == (dist.get_rank() == 0 or "NCCL_HOSTID" in os.environ)
 
         train(engine.model, optimizer, [4])
-        refused = mock.patch.object(Bucket, "put_file", side_effect=OSError("no access"))
-        with refused, pytest.raises(ZeroError, match="no access"):
-            engine.save(url)
+        for cut_off in (".safetensors", "checkpoint.json"):
+            with failing_upload_of(cut_off), pytest.raises(ZeroError, match=r"upload to bucket://.*last failed: full"):
+                engine.save(url)
         zero_core.export(url, out := tmp_path / f"out{dist.get_rank()}")
     assert_same(dict(sorted(load_file(out / "model.safetensors").items())), saved[0], 0)
     assert os.listdir(tmp_path / "store") == ["last"] and len(os.listdir(tmp_path / "store/last")) == 2

@@ -3,6 +3,7 @@
 import functools
 import io
 import re
+import subprocess
 import sys
 from unittest import mock
 
@@ -10,7 +11,6 @@ import lightning
 import pytest
 import torch.distributed as dist
 from deepspeed_zero.utils import zero_to_fp32
-from tqdm import tqdm
 
 import deepspeed_zero
 import lightning_zero  # noqa: F401
@@ -77,7 +77,9 @@ def test_a_terminal_shows_the_progress_of_rank_0_and_a_log_file_shows_none(tmp_p
 
     def shown(stream):
         """The last percentage of each bar."""
-        at_once = mock.patch.multiple(progress, _DELAY=0, tqdm=functools.partial(tqdm, mininterval=0, miniters=1))
+        at_once = mock.patch.multiple(
+            progress, _DELAY=0, _Bar=functools.partial(progress._Bar, mininterval=0, miniters=1)
+        )
         with at_once, mock.patch.object(sys, "stderr", stream):
             engine.save(tmp_path / "last")
             engine.load(tmp_path / "last")
@@ -95,3 +97,9 @@ def test_a_terminal_shows_the_progress_of_rank_0_and_a_log_file_shows_none(tmp_p
         return
     complete = "Saving, Checking the files, Loading the weights, Loading the optimizer, Gathering the weights"
     assert bars.items() >= dict.fromkeys([*complete.split(", "), "Exporting", "Converting"], "100").items(), bars
+
+
+def test_a_script_can_still_choose_the_start_method_after_a_bar():
+    script = "from zero_core._base import progress\nwith progress.bar('', 1): pass\nimport multiprocessing as m\n"
+    printed = subprocess.check_output([sys.executable, "-c", script + "print(m.get_start_method(True))"], text=True)
+    assert printed.strip() == "None"

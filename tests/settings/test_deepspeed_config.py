@@ -121,11 +121,11 @@ def test_readings(given, fields, monkeypatch):
         ('{"bf16": {"enabled": "ture"}}', "bf16.enabled must be true, false or"),
         ('{"bf16": {"enabled": true}, "fp16": {"enabled": true}}', "both true"),
         ('{"quantization": {"enabled": true}}', "quantization is not supported"),
-        ('{"sequence_parallel_size": 2}', "data-parallel only"),
+        ('{"sequence_parallel_size": 2}', "only with torch's own"),
         ('{"bf16": {"bf16_master_weights_and_grads": true}}', "Set both"),
         ('{"optimizer": {"type": "Lamb", "params": {"max_grad_norm": 1}}}', "Set gradient_clipping instead"),
         ('{"optimizer": {"type": "Muon", "params": {"per_head_muon": true}}}', "per_head_muon cannot be True"),
-        ('{"tensor_parallel": {"autotp_size": 2}}', "data-parallel only"),
+        ('{"tensor_parallel": {"autotp_size": 2}}', "only with torch's own"),
         ('{"optimizer": {"type": "OneBitAdam"}}', "make the optimizer in the script"),
         ('{"optimizer": {"type": "Adam", "params": {"weight_dacay": 0}}}', "Did you mean 'weight_decay'"),
         (

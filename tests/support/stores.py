@@ -26,6 +26,9 @@ class Bucket(LocalFileSystem):
 
     protocol = "bucket"
 
+    def __init__(self, **options):
+        super().__init__(**options | {"auto_mkdir": True})
+
     @classmethod
     def _strip_protocol(cls, path):
         return os.fspath(path).removeprefix("bucket://")

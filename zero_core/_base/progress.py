@@ -12,6 +12,13 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 _DELAY = 2  # seconds; what ends sooner prints nothing
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # It needs no thread of its own.
+
+
+_Bar.set_lock(threading.RLock())  # To make tqdm's own would fix the start method of multiprocessing.
 _current: contextvars.ContextVar[tqdm | None] = contextvars.ContextVar("progress bar", default=None)
 
 
@@ -22,7 +29,7 @@ def bar(doing: str, total_bytes: int) -> Iterator[None]:
     if not is_first_rank or threading.current_thread() is not threading.main_thread():
         yield
         return
-    with tqdm(desc=doing, total=total_bytes, unit="B", unit_scale=True, delay=_DELAY, leave=False, disable=None) as new:
+    with _Bar(desc=doing, total=total_bytes, unit="B", unit_scale=True, delay=_DELAY, leave=False, disable=None) as new:
         token = _current.set(new)
         try:
             yield

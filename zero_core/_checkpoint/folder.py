@@ -38,7 +38,7 @@ class Destination:
         self.folder, self.token = folder, new_token()
         self.data = f"data-{self.token}"
         # An existing folder is updated in place. A new one appears whole, so a search for the latest never finds half.
-        self.root = folder if folder.is_dir() else folder.with_name(_staging_prefix(folder) + self.token)
+        self.root = folder if os.path.isdir(folder) else folder.with_name(_staging_prefix(folder) + self.token)
         self._claimed = False
 
     @property

@@ -127,10 +127,14 @@ class _Manifest:
                     raise ValueError(f"{key} has a chunk in {name!r}, which is no .safetensors file that files lists")
 
 
+def is_url(path: str | os.PathLike) -> bool:
+    return "://" in str(path).removeprefix("file://")
+
+
 def as_path(folder: str | os.PathLike) -> Path:
-    if "://" in str(folder):
+    if is_url(folder):
         raise ZeroError(f"{folder} is a URL. Name a local file or folder.")
-    return Path(folder).expanduser().absolute()
+    return Path(os.fspath(folder).removeprefix("file://")).expanduser().absolute()
 
 
 def look_again(path: Path) -> None:
@@ -144,9 +148,9 @@ def look_again(path: Path) -> None:
 
 
 def is_folder(path: Path) -> bool:
-    """Also if another machine has just made it."""
+    """Also if another machine has just made it. It never raises, so that a rank stays in step with the others."""
     look_again(path)
-    return path.is_dir()
+    return os.path.isdir(path)
 
 
 def is_checkpoint(folder: str | os.PathLike) -> bool:

@@ -16,9 +16,9 @@ LATEST = "latest"  # a file that holds the name of a subfolder, which DeepSpeed 
 
 def holds_checkpoint(folder: str | os.PathLike) -> bool:
     """Whether the files of a checkpoint, ours or DeepSpeed's, are right in that folder. They may be damaged."""
-    if remote.is_url(folder):
+    if format.is_url(folder):
         return remote.holds_checkpoint(str(folder))
-    return format.is_checkpoint(folder) or has_deepspeeds_files(Path(folder).expanduser())
+    return format.is_checkpoint(path := format.as_path(folder)) or has_deepspeeds_files(path)
 
 
 def is_deepspeeds(path: str | os.PathLike) -> bool:
@@ -61,13 +61,13 @@ def locate(path: Path) -> Path:
 def open_together(path: str | os.PathLike, weights_alone: bool, comm: Communicator) -> Files | DeepSpeedFiles:
     """All ranks call it. Machines that share no folder must each have a copy of the same checkpoint."""
     failure = "Nothing was loaded"
-    if remote.is_url(path):
+    if format.is_url(path):
         copy = remote.LocalCopy(str(path))
         copy.download_together(comm, failure)
         files: Files | DeepSpeedFiles = Files(copy.folder, copy)
     else:
         format.look_again(folder := format.as_path(path))
-        if len(set(exists := comm.exchange(folder.exists()))) > 1:
+        if len(set(exists := comm.exchange(os.path.exists(folder)))) > 1:
             raise ZeroError(
                 f"{failure}: rank {exists.index(True)} finds {folder}, and rank {exists.index(False)} does not. Copy "
                 "it to each machine, or use a file system that all share."
@@ -84,7 +84,7 @@ def open_together(path: str | os.PathLike, weights_alone: bool, comm: Communicat
 
 
 def open_files(path: str | os.PathLike, weights_alone: bool = False) -> Files | DeepSpeedFiles:
-    if remote.is_url(path):
+    if format.is_url(path):
         copy = remote.LocalCopy(str(path))
         copy.download()
         return Files(copy.folder, copy)

@@ -43,9 +43,7 @@ def copy_to_machines(
             if comm.rank == lead:
                 _send(comm, target, _renamed_files(folder, saved.data, data))
             elif copy is not None:
-                _receive_copy(comm, lead, copy)
-                if after_commit is not None:
-                    after_commit()
+                _receive_copy(comm, lead, copy, after_commit)
 
 
 def _renamed_files(folder: Path, old: str, new: str) -> Iterator[tuple[str, bytes]]:
@@ -57,7 +55,7 @@ def _renamed_files(folder: Path, old: str, new: str) -> Iterator[tuple[str, byte
     yield format.MANIFEST, format.encode_manifest(json.loads(json.dumps(manifest).replace(old, new)))
 
 
-def _receive_copy(comm: Communicator, lead: int, copy: Destination) -> None:
+def _receive_copy(comm: Communicator, lead: int, copy: Destination, after_commit: Callable[[], None] | None) -> None:
     incoming = _stream(comm, [lead])
     try:
         copy.claim()
@@ -66,6 +64,8 @@ def _receive_copy(comm: Communicator, lead: int, copy: Destination) -> None:
                 copy.write_manifest(content)
                 copy.commit()
                 copy.clear_old()
+                if after_commit is not None:
+                    after_commit()
             else:
                 write_whole(copy.root / name, content)
     finally:

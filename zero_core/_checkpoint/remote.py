@@ -1,6 +1,6 @@
 """Checkpoints at a URL that fsspec serves, such as s3://bucket/run/last. They pass through a temporary folder.
 
-An object store has no atomic rename. The manifest goes up last, so the previous checkpoint stays whole until then.
+An object store cannot rename a folder. The manifest goes up last, so the previous checkpoint stays whole until then.
 """
 
 import contextlib
@@ -21,10 +21,6 @@ from .._comm import machines
 from .._comm.communicator import Communicator
 from . import format
 from .folder import is_torch_file, new_token
-
-
-def is_url(path: str | os.PathLike) -> bool:
-    return "://" in str(path)
 
 
 def holds_checkpoint(url: str) -> bool:
@@ -48,25 +44,32 @@ class LocalCopy:
         self.remove = weakref.finalize(self, _remove_if_owner, parent, os.getpid())
 
     def upload(self) -> None:
-        store, root = _open(self.url)
-        manifest, replaced = format.read_manifest(self.folder), _data_of_current(store, root, self.url)
-        aside = None
+        try:
+            self._upload(*_open(self.url))
+        except OSError as error:
+            raise ZeroError(f"the upload to {self.url} failed: {error}") from error
+
+    def _upload(self, store: Any, root: str) -> None:
+        manifest, replaced = format.read_manifest(self.folder), _current_manifest(store, root, self.url)
+        claim, aside = f"{root}/.{format.MANIFEST}.partial-{new_token()}", None
         if store.isfile(root):  # A single-file checkpoint gives way, as in a local folder.
             store.mv(root, aside := f"{root}.replaced-{new_token()}")
         try:
-            store.makedirs(f"{root}/{manifest['data']}", exist_ok=True)
             with progress.bar("Uploading", _size(manifest)):
                 for name, described in manifest["files"].items():
                     store.put_file(str(self.folder / name), f"{root}/{name}")
                     progress.advance(described["bytes"])
+            store.put_file(str(self.folder / format.MANIFEST), claim)  # Some stores write a file in place.
         except BaseException:
+            with contextlib.suppress(OSError):
+                store.rm_file(claim)
             _remove(store, root, manifest)
             if aside is not None:
                 with contextlib.suppress(OSError):
                     store.rmdir(root)
                 store.mv(aside, root)
             raise
-        store.put_file(str(self.folder / format.MANIFEST), f"{root}/{format.MANIFEST}")
+        store.mv(claim, f"{root}/{format.MANIFEST}")
         if replaced is not None:
             _remove(store, root, replaced)
         if aside is not None:
@@ -109,9 +112,9 @@ def _size(manifest: dict) -> int:
     return sum(described["bytes"] for described in manifest["files"].values())
 
 
-def _data_of_current(store: Any, root: str, url: str) -> dict | None:
+def _current_manifest(store: Any, root: str, url: str) -> dict | None:
     """The manifest of the checkpoint that is there, if any. It refuses to overwrite what is not a checkpoint."""
-    if store.isfile(root) and not is_torch_file(store.cat_file(root, 0, 512)):
+    if store.isfile(root) and not is_torch_file(store.cat_file(root, start=0, end=512)):
         raise ZeroError(f"{url} is a file, and not a checkpoint from torch.save. Move it, or save to another path.")
     if not store.isfile(path := f"{root}/{format.MANIFEST}"):
         return None

@@ -59,8 +59,7 @@ class _Plan(NamedTuple):
     """What the lead tells the other ranks."""
 
     destination: Destination
-    asynchronous: bool
-    on_each_machine: bool
+    options: SaveOptions
     in_registry: dict[str, tuple | None]
     weight_names: dict[str, weights.WeightName]
     split_names: dict[str, SplitName]
@@ -194,7 +193,7 @@ class Saver:
                 objects["shared.pt"] = job.skeleton
                 chunks += _leads_chunks(job, plan, shares)
             chunks = [chunk for chunk in chunks if length(chunk.span)]
-            if plan.asynchronous:
+            if plan.options.asynchronous:
                 copies = [on_cpu(chunk) for chunk in chunks]
                 chunks = [chunk._replace(values=copy.detach) for chunk, copy in zip(chunks, copies)]
         with _abandoning_on_error(comm, lead, destination, failure):
@@ -203,7 +202,7 @@ class Saver:
 
         files = files_of(destination.data, comm.rank, objects, chunks)
         finish = functools.partial(_finish, lead=lead, plan=plan, job=job, files=files)
-        if plan.asynchronous:
+        if plan.options.asynchronous:
             return self._in_background(finish, asked=job is not None)
         finish(comm)
         done: Future[None] = Future()
@@ -242,7 +241,7 @@ class Saver:
 
 def _finish(comm: Communicator, lead: int, plan: _Plan, job: _Job | None, files: list[File]) -> None:
     """Writes the files and commits them. This is the part that may run in the background."""
-    destination, after_commit = plan.destination, job.options.after_commit if job else None
+    destination = plan.destination
     failure, places = _failure(destination), places_of(files)
     sees = comm.exchange(format.is_folder(destination.root / destination.data))
     blind = [rank for rank in range(comm.world) if not sees[rank] and rank != lead]
@@ -257,12 +256,12 @@ def _finish(comm: Communicator, lead: int, plan: _Plan, job: _Job | None, files:
             destination.write_manifest(manifest_of(destination, job.tensors, reports, job.options.any_classes))
             destination.commit()
     with comm.raising_on_all(f"The save to {destination.folder} could not be completed"):
-        if comm.rank == lead:
+        if job and comm.rank == lead:
             destination.clear_old()
-            if after_commit is not None:
-                after_commit()
-    if plan.on_each_machine:
-        relay.copy_to_machines(comm, lead, destination, blind, after_commit)
+            if job.options.after_commit is not None:
+                job.options.after_commit()
+    if plan.options.on_each_machine:
+        relay.copy_to_machines(comm, lead, destination, blind, plan.options.after_commit)
     format.look_again(destination.folder)  # The program may look for it next.
 
 
@@ -285,10 +284,9 @@ def _plan(job: _Job) -> _Plan:
         path: {name: format.tensor_checksum(buffer) for name, buffer in buffers.items()}
         for path, buffers in job.buffers.items()
     }
-    asynchronous, on_each_machine = job.options.asynchronous, job.options.on_each_machine
-    return _Plan(
-        Destination(job.folder), asynchronous, on_each_machine, in_registry, names, split_names, dtypes, checksums
-    )
+    # Other ranks need `after_commit` only to commit a copy.
+    options = job.options if job.options.on_each_machine else job.options._replace(after_commit=None)
+    return _Plan(Destination(job.folder), options, in_registry, names, split_names, dtypes, checksums)
 
 
 def _own_objects(job: _Job | None, plan: _Plan) -> dict[str, Any]:

@@ -124,7 +124,7 @@ class Snapshot:
         options = SaveOptions(asynchronous, any_classes, after_commit, on_each_machine)
         # `own` is pickled once the ranks have met, when a sharded tensor in it could no longer be gathered.
         own = format.map_leaves(lambda leaf, _: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf, own)
-        if remote.is_url(folder) and after_commit is None:
+        if format.is_url(folder) and after_commit is None:
             saving = self._save_to_url(str(folder), shared, own, options)
         else:
             saving = self._saver.save(format.as_path(folder), shared, own, self._buffers, options)

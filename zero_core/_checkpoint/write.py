@@ -19,7 +19,7 @@ from .._storage.layout import ParamLayout, lay_out, length, split_by_size
 from . import format
 from .folder import Destination, sync
 
-_FILE_BYTES = 2**27  # a synchronous save holds one file in CPU memory at a time
+_FILE_BYTES = 2**27  # a synchronous save works on one file in CPU memory at a time
 _SAFETENSORS_DTYPES = {getattr(torch, name) for name in format.DTYPES}
 
 

@@ -110,7 +110,7 @@ NOTED = {
 REFUSED = {
     **dict.fromkeys(
         _keys("", "tensor_parallel expert_parallel sequence_parallel_size elasticity"),
-        "plain-zero is data-parallel only, with a fixed batch size",
+        "plain-zero has a fixed batch size, and composes only with torch's own tensor and context parallelism",
     ),
     **dict.fromkeys(
         _keys("", "compression_training quantization quantize_training weight_quantization sparse_attention")

@@ -115,7 +115,7 @@ class DeepSpeedFiles:
             counts = first["partition_count"]
             counts = set(counts) if isinstance(counts, list) else {counts}
             if len(counts) > 1 or "ds_zero_partition_groups" in first:
-                raise ZeroError(f"{path} is of an expert-parallel run, and plain-zero is data-parallel only.")
+                raise ZeroError(f"{path} is of an expert-parallel run, which plain-zero cannot read.")
             self._partitions = counts.pop()  # With MiCS that is fewer than the ranks.
             shapes = saved.get("param_shapes") or read(path)["param_shapes"]  # Old releases kept them there.
             shapes = [_unwrapped(each) for each in (shapes if isinstance(shapes, list) else [shapes])]
@@ -201,7 +201,7 @@ def _naming(path: Path) -> Iterator[None]:
 def _refuse_model_parallel(path: Path, saved: dict) -> None:
     degrees = (saved.get("checkpoint_parallel_dimensions") or {"model": saved.get("mp_world_size", 1)}).values()
     if saved["module"] is None or max(degrees) > 1:
-        raise ZeroError(f"{path} is of a pipeline- or tensor-parallel run, and plain-zero is data-parallel only.")
+        raise ZeroError(f"{path} is of a pipeline- or tensor-parallel run, which plain-zero cannot read.")
 
 
 def _unwrapped(by_name: dict[str, Any]) -> dict[str, Any]:

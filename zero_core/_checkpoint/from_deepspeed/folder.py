@@ -19,8 +19,8 @@ _OLD_SERIALISATION = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # how torch.s
 _CONVERT = "Load it under DeepSpeed, and save the whole model's state_dict() from there."
 _OTHER_KINDS = {  # by a pattern for an entry of the folder
     "*expert*_states.pt": f"is of a model with DeepSpeed's MoE layers, which plain-zero lacks. {_CONVERT}",
-    "layer_*model_states.pt": f"is of a pipeline-parallel run, and plain-zero is data-parallel only. {_CONVERT}",
-    "*mp_rank_01_*_states.pt": f"is of a tensor-parallel run, and plain-zero is data-parallel only. {_CONVERT}",
+    "layer_*model_states.pt": f"is of a pipeline-parallel run, which plain-zero cannot read. {_CONVERT}",
+    "*mp_rank_01_*_states.pt": f"is of a tensor-parallel run, which plain-zero cannot read. {_CONVERT}",
     "zero/*/fp32.pt": "is a universal checkpoint. Load the one that it was made from, which fits any number of ranks.",
     "offloaded_tensors": (
         "has its masters and optimizer state in DeepSpeed's NVMe swap files, which plain-zero cannot read. Load it "
