@@ -150,7 +150,9 @@ def test_lightning_saves_to_an_object_store_and_resumes_from_it(tmp_path):
     lightning_runs.fitted("zero3", **saving)
     dist.barrier()
     assert sorted(os.listdir(tmp_path)) == ["epoch=1-step=8.ckpt", "last.ckpt"]
-    trainer, module = lightning_runs.fitted("zero3", ckpt_path="last", max_epochs=3, **saving)
+    with mock.patch.object(lightning_runs.Module, "on_train_epoch_start") as epochs:
+        trainer, module = lightning_runs.fitted("zero3", ckpt_path=f"{url}/last.ckpt", max_epochs=3, **saving)
+    assert epochs.call_count == 1
     assert_same(lightning_runs.outcome(trainer, module), expected, 0)
     loaded = lightning_runs.Module.load_from_checkpoint(f"{url}/last.ckpt")
     assert_same(loaded.state_dict(), expected["weights"], 0)
