@@ -18,12 +18,13 @@ import zero_core
 
 def split(model, mesh):
     """torch's own tensor parallelism, for a model that is built like Llama. Attention splits only by whole heads."""
-    columns, rows = ["mlp.gate_proj", "mlp.up_proj"], ["mlp.down_proj"]
-    if model.config.num_key_value_heads % mesh.size() == 0:
-        columns += ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]
-        rows += ["self_attn.o_proj"]
     for layer in model.model.layers:
-        plan = {name: ColwiseParallel() for name in columns} | {name: RowwiseParallel() for name in rows}
+        # The MLP's activations stay DTensors, which know the whole width where it does not divide evenly.
+        plan = {f"mlp.{name}_proj": ColwiseParallel(use_local_output=False) for name in ("gate", "up")}
+        plan["mlp.down_proj"] = RowwiseParallel()
+        if model.config.num_key_value_heads % mesh.size() == 0:
+            plan |= {f"self_attn.{name}_proj": ColwiseParallel() for name in "qkv"}
+            plan["self_attn.o_proj"] = RowwiseParallel()
         parallelize_module(layer, mesh, plan)
 
 

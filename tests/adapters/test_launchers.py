@@ -154,8 +154,9 @@ def test_trl_sft_and_dpo_equal_ddp_and_resume(tiny, tmp_path):
         script = "tests/scripts/trl_lora.py", tiny, folder
         if stage:
             (folder / "a.yaml").write_text(DEEPSPEED_YAML.format(stage=stage))
-            assert f"stage {stage} on 2 ranks" in launch("accelerate-zero", "--config", folder / "a.yaml", *script)
-        else:
+            output = launch("accelerate-zero", "--config", folder / "a.yaml", *script, "--resume")
+            assert f"stage {stage} on 2 ranks" in output
+        else:  # With the oldest versions, the stock Trainer cannot resume on CPU ranks.
             finish(start("env", "ACCELERATE_USE_CPU=true", "torchrun", "--standalone", "--nproc-per-node", 2, *script))
         reports[stage] = json.loads((folder / "report.json").read_text())
     for stage in (2, 3):

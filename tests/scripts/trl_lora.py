@@ -1,4 +1,7 @@
-"""SFT, then DPO, each resumed from its middle. It knows nothing of plain-zero. Arguments: a model, an output folder."""
+"""SFT, then DPO. It knows nothing of plain-zero.
+
+Arguments: a model, an output folder, and --resume to run each again from its middle.
+"""
 
 import json
 import sys
@@ -8,7 +11,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
-model, out = sys.argv[1:]
+model, out, *resume = sys.argv[1:]
 words = [f"{n} plus one is" for n in range(16)]
 texts = Dataset.from_dict({"text": [f"{word} {n + 1}" for n, word in enumerate(words)]})
 pairs = Dataset.from_dict({"prompt": words, "chosen": [" more"] * 16, "rejected": [" less"] * 16})
@@ -17,7 +20,7 @@ for name, trainer_class, config_class, data in [
     ("sft", SFTTrainer, SFTConfig, texts),
     ("dpo", DPOTrainer, DPOConfig, pairs),
 ]:
-    for checkpoint in (None, f"{out}/{name}/checkpoint-2"):
+    for checkpoint in [None, f"{out}/{name}/checkpoint-2"] if resume else [None]:
         torch.manual_seed(0)
         sizes = {"max_steps": 4, "save_steps": 2, "logging_steps": 1, "per_device_train_batch_size": 2}
         config = config_class(
