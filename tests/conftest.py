@@ -1,5 +1,6 @@
 """`@pytest.mark.ranks(2, 3)` runs a test's body on every rank, once for each world size."""
 
+import gc
 import inspect
 import os
 
@@ -24,6 +25,10 @@ def pytest_collection_modifyitems(config, items):
         kept = combinations.covering(items)
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every save, load and detach collects garbage, and would otherwise go through all the libraries.
 
 
 def pytest_configure(config):

@@ -19,9 +19,13 @@ DEVICE = os.environ.get("ZERO_TEST_DEVICE", "cpu")
 TIMEOUT = float(os.environ.get("ZERO_TEST_TIMEOUT", 120))
 
 _context = multiprocessing.get_context("forkserver")
-# They may start CUDA, which a fork cannot use.
-_frameworks = ["peft", "lightning", "accelerate"] if DEVICE == "cpu" else []
-_context.set_forkserver_preload(["torch", "torch._dynamo", "zero_core", "pytest", *_frameworks])
+# What is imported before the fork costs a new rank nothing, and the garbage collector can leave it out.
+_libraries = ["torch", "torch._dynamo", "torch.distributed.optim", "pydantic.type_adapter", "pydantic.fields"]
+_libraries += ["zero_core", "pytest", "hypothesis"]
+if DEVICE == "cpu":  # These may start CUDA, which a fork cannot use.
+    _libraries += ["peft.tuners.lora.bnb", "lightning", "accelerate", "datasets", "transformers.trainer"]
+    _libraries += ["transformers.models.llama.modeling_llama"]
+_context.set_forkserver_preload(_libraries)
 
 
 _reserved = deque(maxlen=16)
