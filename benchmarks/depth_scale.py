@@ -45,10 +45,15 @@ def step(model, optimizer):
 
 @contextlib.contextmanager
 def timed(times):
+    """Appends the seconds taken, and how many of them were the garbage collector's."""
     gc.collect()  # so that no operation pays for the garbage of the one before
+    marks = []
+    gc.callbacks.append(lambda phase, info: marks.append(time.perf_counter()))
     start = time.perf_counter()
     yield
-    times.append(time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    gc.callbacks.pop()
+    times.append((seconds, sum(marks[1::2]) - sum(marks[::2])))
 
 
 def time_a_run(layers, settings, times):
@@ -86,12 +91,14 @@ def time_unfreezing(layers, settings, times):
     engine.detach()
 
 
-def best_times(layers, settings, repeats):
-    times = defaultdict(list)
+def best_times(depths, settings, repeats):
+    """The depths take turns, so that a drift in the machine's speed falls on all."""
+    by_depth = [defaultdict(list) for _ in depths]
     for _ in range(repeats):
-        time_a_run(layers, settings, times)
-        time_unfreezing(layers, settings, times)
-    return {operation: min(seconds) for operation, seconds in times.items()}
+        for layers, times in zip(depths, by_depth):
+            time_a_run(layers, settings, times)
+            time_unfreezing(layers, settings, times)
+    return [{operation: min(runs) for operation, runs in times.items()} for times in by_depth]
 
 
 def main():
@@ -109,13 +116,13 @@ def main():
     few, many = options.layers
     print(os.path.dirname(zero_core.__file__))
     for stage in options.stages:
-        best_times(UNFREEZINGS, SETTINGS[stage], 1)  # imports and first calls would flatter the ratios
-        shallow = best_times(few, SETTINGS[stage], options.repeats)
-        deep = best_times(many, SETTINGS[stage], options.repeats)
-        print(f"\nstage {stage}, ms {few:>7} layers {many:>7} layers   ratio")
+        best_times([UNFREEZINGS], SETTINGS[stage], 1)  # imports and first calls would flatter the ratios
+        shallow, deep = best_times(options.layers, SETTINGS[stage], options.repeats)
+        print(f"\nstage {stage}, ms {few:>7} layers {many:>7} layers   ratio   less garbage collection")
         for name in shallow:
-            ratio = deep[name] / shallow[name]
-            print(f"{name:11} {1000 * shallow[name]:14.1f} {1000 * deep[name]:14.1f} {ratio:7.1f}", flush=True)
+            (short, short_gc), (long, long_gc) = shallow[name], deep[name]
+            ratios = f"{long / short:7.1f} {(long - long_gc) / (short - short_gc):7.1f}"
+            print(f"{name:11} {1000 * short:14.1f} {1000 * long:14.1f} {ratios}", flush=True)
     dist.destroy_process_group()
 
 
