@@ -59,3 +59,4 @@ def pytest_pyfunc_call(pyfuncitem):
 
 def pytest_sessionfinish():
     ranks.close_all()
+    gc.unfreeze()  # Otherwise Triton reports its objects as leaked at exit.
