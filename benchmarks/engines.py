@@ -13,9 +13,11 @@ import zero_core
 SHAPES = {  # width, layers, heads, key-value heads, MLP width, vocabulary, tied embeddings
     "36m": (512, 8, 8, 8, 1536, 8192, False),
     "1b": (2048, 16, 32, 8, 8192, 128256, True),
+    "3b": (3072, 28, 24, 8, 8192, 128256, True),
     "7b": (4096, 32, 32, 32, 11008, 32000, False),
     "8b": (4096, 32, 32, 8, 14336, 128256, False),
     "13b": (5120, 40, 40, 40, 13824, 32000, False),
+    "16b": (5120, 50, 40, 40, 13824, 32000, False),
 }
 FIELDS = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads intermediate_size vocab_size"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -95,6 +97,8 @@ def prepare(model, engine, options, notes):
         settings = {"stage": int(engine[4]), "param_dtype": DTYPE, "device": DEVICE}
         if "-" in engine:
             settings |= {"offload_optimizer": True, "offload_fraction": options.offload_fraction}
+        if options.offload_path:
+            settings |= {"offload_path": options.offload_path, "offload_host_gb": options.offload_host_gb}
         config = zero_core.ZeroConfig(**settings, offload_params=engine.endswith("stream"))
         if not options.no_estimate and options.offload_fraction != "auto":
             note_estimate(model, config, notes)

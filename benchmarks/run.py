@@ -51,9 +51,10 @@ SUITES = {
         f"--tokens 8192 {SLOW}",
     ),
     "largest": Suite(
-        "13B, full fine-tuning",
+        "16B, full fine-tuning",
         "zero3-offload",
-        "--model 13b --stored-in-16-bits --offload-fraction 0.69 --checkpointing --tokens 4096 --warmup 1 --steps 2",
+        "--model 16b --stored-in-16-bits --checkpointing --tokens 4096 --warmup 1 --steps 1"
+        " --offload-fraction 0.78 --offload-path {out} --offload-host-gb 116",
     ),
     "capped": Suite(
         "7B, LoRA within 12 GiB", "zero3-stream", f"--model 7b --lora --cap 12 --checkpointing --tokens 4096 {SLOW}"

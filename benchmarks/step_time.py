@@ -35,6 +35,8 @@ def parse(arguments=None):
     parser.add_argument("--compile", choices=("blocks", "whole"), help="what torch.compile is given")
     parser.add_argument("--graphs", action="store_true", help='compile with mode="reduce-overhead"')
     parser.add_argument("--offload-fraction", type=lambda text: text if text == "auto" else float(text), default=1.0)
+    parser.add_argument("--offload-path")
+    parser.add_argument("--offload-host-gb", type=float, default=0)
     parser.add_argument("--cap", type=float, help="GiB of GPU memory; the model then starts on the CPU")
     parser.add_argument("--simulate-ranks", type=int, help="be rank 0 of so many, without communication")
     parser.add_argument("--trace", help="a folder for a trace of one more step, from which the overlap is reported")

@@ -33,6 +33,7 @@ def pytest_collection_finish():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*worlds, fresh=False): run the body on that many real ranks")
+    config.addinivalue_line("markers", "crowded: on a GPU too it runs on more than two ranks, which is slow")
     config.addinivalue_line("markers", "exhaustive: slow, and close to another test; it runs only with --all")
     config.addinivalue_line("markers", "sampled(slice): the cases that run without --all")
 
@@ -44,7 +45,8 @@ def world():
 
 def pytest_generate_tests(metafunc):
     if mark := metafunc.definition.get_closest_marker("ranks"):
-        worlds = [world for world in mark.args if ranks.DEVICE == "cpu" or world <= 2]
+        takes_all = ranks.DEVICE == "cpu" or metafunc.definition.get_closest_marker("crowded")
+        worlds = [world for world in mark.args if takes_all or world <= 2]
         metafunc.parametrize("world", worlds, ids=[f"{world}ranks" for world in worlds])
 
 

@@ -17,10 +17,10 @@ from zero_core._storage import device_memory
 
 
 @contextlib.contextmanager
-def gpu_with(room):
-    """Yields a list, whose length is the number of out-of-memory errors."""
-    errors = []
-    with mock.patch.multiple(device_memory, room=lambda _: room, failures=lambda _: len(errors)):
+def gpu_with(*rooms):
+    """It has these rooms in turn, and then none. Yields a list, whose length is the number of out-of-memory errors."""
+    errors, rooms = [], iter(rooms)
+    with mock.patch.multiple(device_memory, room=lambda _: next(rooms, 0), failures=lambda _: len(errors)):
         yield errors
 
 
@@ -43,7 +43,7 @@ def test_it_brings_in_what_fits_and_backs_off_with_the_same_result(place, name, 
         run = Run(settings_for(**settings, offload_fraction=fraction, param_dtype=dtype))
         model, optimizer = run.start(Tower(8, 31), MAKERS[name])
         counts = []
-        with gpu_with(room=150_000 // run.world * (1 + run.rank)) as errors:
+        with gpu_with(150_000 // run.world * (1 + run.rank)) as errors:
             for step in range(5):
                 for micro_step in range(2):
                     if (step, micro_step, run.rank) == (3, 1, run.world - 1):
@@ -63,6 +63,24 @@ def test_it_brings_in_what_fits_and_backs_off_with_the_same_result(place, name, 
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("fails", [False, True])
+def test_it_fills_the_room_that_the_next_step_shows_unless_that_ran_out_of_memory(fails):
+    def program(run):
+        model, optimizer = run.start(Tower(8))
+        with gpu_with(12_000, 12_000, 12_000) as errors:
+            for step in range(6):
+                errors += ["in the step after the first fit"] if fails and step == 3 else []
+                run.train(model, optimizer, 1)
+                counts.extend(sum(on_device(engine)) for engine in run.engines.values())
+
+    counts = []
+    compare(program, 3, offload_optimizer=True, offload_fraction="auto")
+    first, later = counts[2:4]
+    assert counts == [0, 0, first, later, later, later] and first > 1
+    assert later == first // 2 if fails else later > first
+
+
+@pytest.mark.ranks(2)
 def test_it_stops_where_one_rank_runs_out_of_memory():
     run = Run(settings_for(3, offload_optimizer=True, offload_fraction="auto"))
     model, optimizer = run.start()
@@ -74,7 +92,7 @@ def test_it_stops_where_one_rank_runs_out_of_memory():
             raise torch.OutOfMemoryError
         return copy(*args, **kwargs)
 
-    with gpu_with(room=2**40), mock.patch.object(auto_offload.AutoOffload, "_copy", failing):
+    with gpu_with(2**40), mock.patch.object(auto_offload.AutoOffload, "_copy", failing):
         run.train(model, optimizer, 4)
     assert sum(on_device(run.engines[model])) == 2
 
@@ -84,6 +102,6 @@ def test_it_stops_where_one_rank_runs_out_of_memory():
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.sampled(slice(7, None, 56))
 def test_loop(stage, name):
-    with gpu_with(room=6000), mock.patch.object(auto_offload, "_MEASURED_STEPS", 1):
+    with gpu_with(6000), mock.patch.object(auto_offload, "_MEASURED_STEPS", 1):
         offload = {"offload_optimizer": True, "offload_params": stage == 3, "offload_fraction": "auto"}
         compare(getattr(loops, name), stage, **offload)

@@ -55,6 +55,14 @@ def test_it_equals_one_process(stage, uneven, make, offload):
     assert isinstance(weight, DTensor) and isinstance(weight, nn.Parameter) and weight.grad.placements == (Shard(0),)
 
 
+@pytest.mark.ranks(4, fresh=True)
+@pytest.mark.crowded
+@pytest.mark.skipif(DEVICE != "cuda", reason="on the CPU the test above has four ranks")
+def test_two_by_two_nccl_ranks_equal_one_process():
+    for stage in (2, 3):
+        test_it_equals_one_process(stage, uneven=True, make=adamw, offload=False)
+
+
 @pytest.mark.ranks(8, fresh=True)
 @pytest.mark.exhaustive
 def test_replicas_shards_and_slices_in_any_order():

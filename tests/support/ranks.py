@@ -21,10 +21,11 @@ TIMEOUT = float(os.environ.get("ZERO_TEST_TIMEOUT", 120))
 _context = multiprocessing.get_context("forkserver")
 # What is imported before the fork costs a new rank nothing, and the garbage collector can leave it out.
 _libraries = ["torch", "torch._dynamo", "torch.distributed.optim", "pydantic.type_adapter", "pydantic.fields"]
-_libraries += ["zero_core", "pytest", "hypothesis"]
-if DEVICE == "cpu":  # These may start CUDA, which a fork cannot use.
-    _libraries += ["peft.tuners.lora.bnb", "lightning", "accelerate", "datasets", "transformers.trainer"]
-    _libraries += ["transformers.models.llama.modeling_llama"]
+_libraries += ["zero_core", "pytest", "hypothesis", "peft", "lightning", "accelerate", "datasets"]
+_libraries += ["transformers.trainer", "transformers.models.llama.modeling_llama"]
+if DEVICE == "cpu":  # It starts CUDA, which a fork then cannot use.
+    _libraries += ["peft.tuners.lora.bnb"]
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # So would the others' `torch.cuda.is_available()`.
 _context.set_forkserver_preload(_libraries)
 
 

@@ -23,6 +23,7 @@ from .services import Services
 from .sleep import local_shards, move_shard
 
 _MEASURED_STEPS = 2  # The first has no optimizer state yet, and prefetches none.
+_FITS = 2  # The first must assume the worst of the gradients. The next step's peak shows what room that has left.
 
 
 class AutoOffload:
@@ -33,7 +34,7 @@ class AutoOffload:
         self._model = model
         self._services = services
         self._steps: set[int] = set()  # those seen so far, until there have been enough
-        self._is_fitted = False
+        self._fits = 0  # how often buckets have been brought in
         self._failures = 0  # the device's out-of-memory errors when buckets were last moved
         self._on_device: list[Bucket[ZeroParam]] = []
 
@@ -41,19 +42,19 @@ class AutoOffload:
         """One rank alone may call it."""
         if torch_autograd.in_backward():
             return
-        if not self._is_fitted:
-            self._steps.update(each.stepped_at for each in self._model.optimizers if each.stepped_at >= 0)
-            if len(self._steps) >= _MEASURED_STEPS * max(len(self._model.optimizers), 1):
-                self._services.coordinator.request(Phase.RELAYOUT, self._bring_in)
-        elif self._on_device and device_memory.failures(self._on_device[0].kind.device) > self._failures:
+        if self._on_device and device_memory.failures(self._on_device[0].kind.device) > self._failures:
             self._services.coordinator.request(Phase.RELAYOUT, self._send_out)
+        elif self._fits < _FITS:
+            self._steps.update(each.stepped_at for each in self._model.optimizers if each.stepped_at >= 0)
+            if len(self._steps) >= (_MEASURED_STEPS + self._fits) * max(len(self._model.optimizers), 1):
+                self._services.coordinator.request(Phase.RELAYOUT, self._bring_in)
 
     def _bring_in(self) -> None:
         """A request. The first buckets come, since their gradients are the last to arrive."""
-        self._is_fitted = True
+        self._fits += 1
         buckets = self._prepare()
         room = device_memory.room(buckets[0].kind.device) if buckets else 0
-        for bucket in buckets:
+        for bucket in [bucket for bucket in buckets if bucket.kind.offloaded]:
             room -= _bytes_on_device(bucket)
             try:
                 finish = self._copy(bucket, offloaded=False) if room >= 0 else None
@@ -67,6 +68,7 @@ class AutoOffload:
 
     def _send_out(self) -> None:
         """A request. The program has survived an out-of-memory error, and is probably about to try again."""
+        self._fits = _FITS
         buckets = self._prepare()
         self._on_device = [bucket for bucket in self._on_device if bucket in buckets]
         keep = len(self._on_device) // 2
