@@ -123,6 +123,14 @@ def test_ctrl_c_leaves_no_process_and_aborts_none():
 
 
 @starts_ranks
+def test_an_interrupted_rank_does_not_abort_when_its_peer_exits(tmp_path):
+    command = "torchrun", "--standalone", "--nproc-per-node", 2, "tests/scripts/interrupted.py", tmp_path
+    output = finish(start(*command), status=1)
+    assert "KeyboardInterrupt" in output and (tmp_path / "shutting-down").exists()
+    assert not re.search("terminate called|SIGABRT|Fatal", output)
+
+
+@starts_ranks
 @pytest.mark.exhaustive
 def test_a_killed_run_goes_on_from_its_checkpoint_at_any_world_size(tmp_path):
     """The recipe of docs/checkpoints.md."""

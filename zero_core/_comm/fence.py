@@ -21,7 +21,7 @@ import torch.distributed as dist
 from .._base import torch_autograd, torch_distributed, torch_modules
 from .._base.errors import ZeroError
 from .coordinator import Coordinator
-from .groups import is_private
+from .groups import hang_up, is_private
 
 # Gloo's threads free a collective's tensors just after it ends, with nothing to wait on. They need the GIL for that,
 # and one that is still asking for it when Python shuts down aborts the process.
@@ -153,7 +153,12 @@ def _before_shutdown(group: dist.ProcessGroup) -> None:
 
 @atexit.register
 def _at_exit() -> None:
+    error = getattr(sys, "last_value", None)
     for fence in _in_order():
-        fence.serve_until_all_end(getattr(sys, "last_value", None))
+        fence.serve_until_all_end(error)
     if dist.is_initialized() and dist.get_world_size() > 1:
+        time.sleep(_EXIT_PAUSE)
+    if error is not None and hang_up():
+        # The error may have left a collective that only this rank has launched. Otherwise that would end whenever the
+        # peer exits, perhaps just as Python shuts down here.
         time.sleep(_EXIT_PAUSE)

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from .._base import torch_distributed
@@ -13,6 +15,9 @@ from .._base.errors import ZeroError
 from . import interface
 
 _PRIVATE = "plain_zero_"  # starts the description of each of our groups
+_UNUSED_TAG = 2**15
+
+_gloo_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()  # with their process
 
 
 class PrivateGroups:
@@ -66,9 +71,26 @@ class PrivateGroups:
                 stack.enter_context(_polite_threads())
                 stack.enter_context(interface.reachable(dist.get_world_size()))
             if self.parent.size() < dist.get_world_size():  # The ranks outside the parent are not here to help.
-                return torch_distributed.group_among(self.parent, self.ranks, **options)
-            made = [dist.new_group(team, **options) for team in self.teams]
-            return made[self.teams.index(self.ranks)]
+                group = torch_distributed.group_among(self.parent, self.ranks, **options)
+            else:
+                group = [dist.new_group(team, **options) for team in self.teams][self.teams.index(self.ranks)]
+        if backend == "gloo":
+            _gloo_groups[group] = os.getpid()
+        return group
+
+
+def hang_up() -> bool:
+    """Makes all that still waits on our gloo groups fail now. They cannot be used again. False if there are none.
+
+    Gloo has no call for that, but it closes all of a group's connections when a wait times out.
+    """
+    groups = [group for group, process in _gloo_groups.items() if process == os.getpid()]
+    for group in groups:
+        backend, nothing = torch_distributed.cpu_backend(group), [torch.empty(1, device="cpu")]
+        for peer in set(range(group.size())) - {group.rank()}:  # One that has gone fails without a timeout.
+            with contextlib.suppress(RuntimeError):
+                backend.recv(nothing, peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+    return bool(groups)
 
 
 def is_private(group: dist.ProcessGroup) -> bool:
