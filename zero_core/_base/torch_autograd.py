@@ -40,6 +40,11 @@ def accumulator(param: Tensor) -> Any:
     return node
 
 
+def is_ordinary(grad: Tensor | None) -> bool:
+    """False for subclasses, and for sparse, batched and inference tensors."""
+    return type(grad) is Tensor and not grad.is_inference() and storage_id(grad) != 0
+
+
 def references(grads: tuple) -> tuple[int, ...]:
     """In a node's pre-hook: those from C++ and Python to its gradient, the memory, and the base if it is a view.
 

@@ -22,6 +22,7 @@ def fills_own_memory(tensor: Tensor) -> bool:
 
 # `tensor.grad`, past any property of a subclass. Inside `internal()` that is quicker for a released parameter.
 grad_of = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
+set_grad = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 
 
 def version(tensor: Tensor) -> int:

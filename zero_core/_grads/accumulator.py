@@ -14,7 +14,7 @@ from torch import Tensor
 from .._base import torch_autograd
 from .._base.errors import ZeroError, warn_once
 from .._base.modes import internal, no_torch_overrides
-from .._base.torch_tensors import grad_of
+from .._base.torch_tensors import grad_of, set_grad
 from .._params.model_params import ModelParams
 from .._params.param import HOOKED, PARAMS, ZeroParam
 from .dot_grad import SpareGrads, live_shard, whole_gradient
@@ -42,12 +42,13 @@ class GradAccumulator:
         """
         with self._lock, no_torch_overrides():
             is_unshared = zparam.trainable and torch_autograd.references(grads) in self._references_if_unshared
-            if is_unshared and self._try_take_without_copy(zparam, grads[0], factor):
+            is_ordinary = is_unshared or (zparam.trainable and torch_autograd.is_ordinary(grads[0]))
+            if is_ordinary and self._try_take_quickly(zparam, grads[0], factor, is_unshared):
                 return True
             return self._take(zparam, grads[0], factor)
 
-    def _try_take_without_copy(self, zparam: ZeroParam, grad: Tensor, factor: float) -> bool:
-        """The fast path, for a gradient that nothing else holds. False if anything is unusual: `_take` handles that."""
+    def _try_take_quickly(self, zparam: ZeroParam, grad: Tensor, factor: float, is_unshared: bool) -> bool:
+        """The fast path. False if anything is unusual: `_take` handles that."""
         param, model = zparam.param, zparam.model
         if not param.requires_grad or grad.requires_grad or (model.no_sync and model.holds_gradients):
             return False
@@ -60,7 +61,10 @@ class GradAccumulator:
         if (present := grad_of(param)) is not expected_grad:
             if present is not None or self._spares.get(zparam) is not expected_grad:
                 return False
-            param.grad = self._spares.pop(zparam)
+            set_grad(param, self._spares.pop(zparam))
+        if not is_unshared:  # as are all that a CUDA graph gives, whose next replay overwrites them
+            with internal():
+                grad = grad.clone()
         self.arrived[zparam] = shard = expected_grad.shard
         shard.contributed = True
         self._reducer.enqueue(staging, zparam, shard, grad)

@@ -50,7 +50,7 @@ class FusedAdam:
         """Yields buckets once their update is launched, so that their gather can overlap with the next update."""
         settings: dict[tuple, AdamSettings] = {}
         for buckets in launches(bucket for bucket in work if not bucket.kind.offloaded):
-            zero_kernels.adam_([segment for bucket in buckets for segment in self._segments(work[bucket], settings)])
+            zero_kernels.adam_(self._segments([item for bucket in buckets for item in work[bucket]], settings))
             yield buckets
         for device, buckets in _offloaded_by_device(work).items():
             segments = {bucket: self._segments(work[bucket], settings) for bucket in buckets}

@@ -56,9 +56,14 @@ class SavedTensorHooks:
 
     def pack(self, tensor: Tensor) -> Any:
         """Hooks switch off autograd's check for in-place changes, so every tensor is packed with its version."""
-        try:  # This runs for every saved tensor, so the usual case calls no function of ours.
-            if type(tensor) is Tensor and storage_address(tensor) not in self.weights:
-                return tensor.detach(), tensor._version
+        try:  # This runs for every saved tensor, so the usual cases call no function of ours.
+            if type(tensor) is Tensor:
+                if (found := self.weights.get(storage_address(tensor))) is None:
+                    return tensor.detach(), tensor._version
+                zparam, dtype = found
+                if tensor.dtype == dtype and tensor._base is zparam.public:  # as `linear` saves `weight.t()`
+                    geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
+                    return _SavedWeight(zparam, dtype, geometry, tensor._version, zparam.assignments)
         except RuntimeError:  # It has no storage, or no version.
             pass
         if isinstance(tensor, DTensor):
