@@ -10,10 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import zero_core
 from lightning_zero import ZeroStrategy
-from tests.support import checkpoint_cases, harness, lightning_runs, loops, optimizer_cases, precision_cases
+from tests.support import checkpoint_cases, harness, lightning_runs, optimizer_cases, precision_cases
 from tests.support.checkpoint_cases import snapshot, train, trained
 from tests.support.harness import Tower, assert_same, compare
-from tests.support.loops import NAMES
+from tests.support.loops import LOOPS, NAMES
 from tests.support.processes import finish, start
 from tests.support.ranks import DEVICE, free_port
 from tests.support.slow_link import slow_link
@@ -26,7 +26,7 @@ def test_loop(name):
     with slow_link():
         index = NAMES.index(name) // 3
         mesh = (4, 1) if index % 5 == 4 else (-1, 2)
-        compare(getattr(loops, name), 3 - index % 2, device_mesh=mesh, offload_optimizer=index % 3 == 0)
+        compare(LOOPS[name], 3 - index % 2, device_mesh=mesh, offload_optimizer=index % 3 == 0)
 
 
 @pytest.mark.ranks(4)

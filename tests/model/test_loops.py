@@ -1,12 +1,11 @@
-"""Every program in loops.py gives the unsharded result."""
+"""Every program in tests/support/loops gives the unsharded result."""
 
 import inspect
 
 import pytest
 
-from tests.support import loops
 from tests.support.harness import compare
-from tests.support.loops import NAMES
+from tests.support.loops import LOOPS, NAMES
 from tests.support.ranks import DEVICE
 
 
@@ -14,18 +13,18 @@ from tests.support.ranks import DEVICE
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("name", NAMES)
 def test_loop(name, stage):
-    compare(getattr(loops, name), stage)
+    compare(LOOPS[name], stage)
 
 
 @pytest.mark.ranks(2, 3, 1)
-@pytest.mark.parametrize("name", [name for name in NAMES if "no_sync" in inspect.getsource(getattr(loops, name))])
+@pytest.mark.parametrize("name", [name for name in NAMES if "no_sync" in inspect.getsource(LOOPS[name])])
 def test_loop_at_stage_1(name):
     """Outside no_sync, stage 1 runs the very code of stage 2."""
-    compare(getattr(loops, name), 1)
+    compare(LOOPS[name], 1)
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.sampled(slice(0, None, 3))
 def test_loop_with_large_buckets_and_resident_tensors(name):
-    compare(getattr(loops, name), 3, bucket_mb=64, resident_fraction=0.2, hold_in_no_sync=True)
+    compare(LOOPS[name], 3, bucket_mb=64, resident_fraction=0.2, hold_in_no_sync=True)

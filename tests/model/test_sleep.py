@@ -14,11 +14,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils import clip_grad_norm_
 
 import zero_core
-from tests.support import loops
 from tests.support.checkpoint_cases import Normed, snapshot, train, trained
 from tests.support.harness import Run, Tower, adamw, assert_same, compare, settings_for
 from tests.support.llamas import llama, lm_loss
-from tests.support.loops import NAMES
+from tests.support.loops import LOOPS, NAMES
 from tests.support.optimizer_cases import MAKERS
 from tests.support.precision_cases import four_bit_tower
 from tests.support.ranks import DEVICE
@@ -101,7 +100,7 @@ def test_loop_with_one_rank_asleep_after_each_backward_and_step(stage, name):
 
     with sleeping_here(), then_sleep(Run.backward), then_sleep(Run.step), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*sleep")
-        compare(getattr(loops, name), stage)
+        compare(LOOPS[name], stage)
 
 
 USES = {

@@ -7,9 +7,8 @@ import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_
 
-from tests.support import loops
 from tests.support.harness import Run, Tower, assert_same, compare, settings_for
-from tests.support.loops import NAMES
+from tests.support.loops import LOOPS, NAMES
 from tests.support.optimizer_cases import MAKERS
 from tests.support.slow_link import slow_link
 from zero_core._model import auto_offload
@@ -104,4 +103,4 @@ def test_it_stops_where_one_rank_runs_out_of_memory():
 def test_loop(stage, name):
     with gpu_with(6000), mock.patch.object(auto_offload, "_MEASURED_STEPS", 1):
         offload = {"offload_optimizer": True, "offload_params": stage == 3, "offload_fraction": "auto"}
-        compare(getattr(loops, name), stage, **offload)
+        compare(LOOPS[name], stage, **offload)

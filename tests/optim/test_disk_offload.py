@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_
 
 import zero_core
-from tests.support import checkpoint_cases, loops
+from tests.support import checkpoint_cases
 from tests.support.checkpoint_cases import snapshot, train, trained
 from tests.support.harness import Run, Tower, adamw, assert_same, compare, offloading, settings_for
-from tests.support.loops import NAMES
+from tests.support.loops import LOOPS, NAMES
 from tests.support.optimizer_cases import MAKERS
 from tests.support.ranks import DEVICE
 from tests.support.slow_link import slow_link
@@ -47,7 +47,7 @@ def failing(call, code=errno.EIO):
 @pytest.mark.sampled(slice(0, None, 43))
 def test_loop(stage, name, tmp_path):
     with slow_link():
-        compare(getattr(loops, name), **on_disk(stage, tmp_path))
+        compare(LOOPS[name], **on_disk(stage, tmp_path))
 
 
 @pytest.mark.ranks(1, 3)

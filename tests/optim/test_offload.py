@@ -15,9 +15,9 @@ import zero_core
 import zero_kernels
 from accelerate_zero import ZeroPlugin, _plugin
 from lightning_zero import ZeroStrategy
-from tests.support import accelerate_runs, checkpoint_cases, lightning_runs, loops, optimizer_cases, precision_cases
+from tests.support import accelerate_runs, checkpoint_cases, lightning_runs, optimizer_cases, precision_cases
 from tests.support.harness import Run, Tower, adamw, assert_same, compare, offloading, settings_for
-from tests.support.loops import NAMES
+from tests.support.loops import LOOPS, NAMES
 from tests.support.optimizer_cases import MAKERS
 from tests.support.probes import buckets_of
 from tests.support.ranks import DEVICE
@@ -36,7 +36,7 @@ BOTH = {"offload_optimizer": True, "offload_params": True}
 @pytest.mark.sampled(slice(1, None, 5))
 def test_loop_at_stage_2(name):
     with slow_link():
-        compare(getattr(loops, name), 2, offload_optimizer=True, offload_fraction=0.8)
+        compare(LOOPS[name], 2, offload_optimizer=True, offload_fraction=0.8)
 
 
 @pytest.mark.ranks(1)
@@ -44,7 +44,7 @@ def test_loop_at_stage_2(name):
 @pytest.mark.sampled(slice(2, None, 5))
 def test_loop_at_stage_3(name):
     with slow_link():
-        compare(getattr(loops, name), 3, **BOTH)
+        compare(LOOPS[name], 3, **BOTH)
 
 
 @pytest.mark.ranks(3 if DEVICE == "cpu" else 2)
@@ -181,7 +181,7 @@ def test_a_device_without_room_leaves_the_update_to_the_cpu():
 @pytest.mark.ranks(1)
 def test_a_thread_may_train_on_after_the_main_thread_has_returned():
     with slow_link(), mock.patch("concurrent.futures.thread._shutdown", True):  # executors then refuse work
-        compare(loops.closure_with_clipping, 2, offload_optimizer=True)
+        compare(LOOPS["closure_with_clipping"], 2, offload_optimizer=True)
 
 
 @pytest.mark.ranks(2)
