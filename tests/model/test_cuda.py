@@ -1,11 +1,13 @@
 """What only a GPU can show. Run the whole suite there with ZERO_TEST_DEVICE=cuda."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import zero_core
-from tests.support.harness import Tower, adamw, compare
+from tests.support.harness import Tower, adamw, compare, started
 from tests.support.ranks import DEVICE
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs ZERO_TEST_DEVICE=cuda and a GPU")
@@ -55,6 +57,43 @@ def test_results_hold_while_the_host_runs_far_ahead(stage, side_stream):
         run.record()
 
     compare(program, stage, bucket_mb=4)
+
+
+def spying_on(method):
+    graph = torch.cuda.CUDAGraph
+    return mock.patch.object(graph, method, autospec=True, side_effect=getattr(graph, method))
+
+
+@pytest.mark.ranks(2, fresh=True)
+def test_blocks_as_cuda_graphs_equal_eager_and_are_not_recorded_again():
+    def program(run):
+        torch.compiler.reset()
+        model, optimizer = run.start()
+        for block in model.blocks if run.engines else ():
+            block.compile(mode="reduce-overhead")
+        for step in range(10):
+            if step == 7:
+                record.reset_mock()
+            torch.compiler.cudagraph_mark_step_begin()
+            run.backward(run.loss(model))
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            run.step(optimizer)
+
+    for stage in (2, 3):
+        with spying_on("replay") as replay, spying_on("capture_begin") as record:
+            compare(program, stage, tolerance=1e-4)
+        assert replay.call_count >= 6 and not record.called
+
+
+@pytest.mark.ranks(1, fresh=True)
+def test_a_real_capture_of_a_step_is_refused():
+    run, model, optimizer = started()
+    run.train(model, optimizer, 1)
+    run.backward(run.loss(model))
+    with pytest.raises(zero_core.ZeroError, match="cannot capture the step"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        optimizer.step()
+    optimizer.step()
+    assert optimizer.state[model.head.weight]["step"] == 2
 
 
 @pytest.mark.ranks(2)

@@ -225,6 +225,18 @@ def test_compiled(stage, how):
     compare(program, stage)
 
 
+@pytest.mark.ranks(1)
+def test_the_hooks_of_a_model_that_is_compiled_whole_are_not_compiled_one_by_one():
+    def program(run):
+        torch.compiler.reset()
+        model, optimizer = run.start(Tower(12))
+        model.compile(backend="eager")
+        with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+            run.train(model, optimizer, 2)
+
+    compare(program, 3)
+
+
 @pytest.mark.ranks(2)
 def test_what_cannot_compile_says_so():
     model = Tower().to(DEVICE)

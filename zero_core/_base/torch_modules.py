@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch._dynamo
 from torch import Tensor, nn
 
 NormLayer = nn.modules.batchnorm._NormBase
@@ -46,6 +47,19 @@ def never_compiled(function: Callable) -> Callable:
         "plain-zero gathers stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before shard()."
     )
     return torch.compiler.disable(function, reason=reason)
+
+
+def never_starts_a_graph(function: Callable) -> None:
+    """torch.compile may still trace through it. But a call from code that is not compiled runs as it is."""
+    skip = torch._dynamo.types.FrameAction.SKIP
+    strategy = torch._dynamo.types.FrameExecStrategy(skip, skip)
+    torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
+
+
+def compiles_to_cuda_graphs() -> bool:
+    """Whether this thread has run anything that was compiled with `mode="reduce-overhead"`, since the last reset."""
+    per_thread = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
+    return any(each.tree_manager for each in getattr(per_thread, "tree_manager_containers", {}).values())
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -73,6 +73,11 @@ def holders(tensor: Tensor) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1 + (tensor.is_cpu and storage.is_shared())
 
 
+def is_in_use(storage: torch.UntypedStorage) -> bool:
+    """Whether any tensor is over it, or over a part from `own_storage`."""
+    return torch._C._storage_Use_Count(storage._cdata) > 1
+
+
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 
 

@@ -167,6 +167,7 @@ class ShardedModel:
         """One rank alone may call it."""
         self._gradients.settle()
         self._unshard.end_pass()
+        self._unshard.free_buffers()
         self.services.offloading.drop_prefetched()
         self._sleep.begin()
 

@@ -15,6 +15,7 @@ from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
 from .._storage import disk, machine
 from .._storage.flat_weights import FlatWeights
+from .._storage.gather_buffers import GatherBuffers
 from .._storage.layout import BucketLayout, ParamLayout, length
 from .._storage.offload_store import OffloadStore
 from .._storage.streams import ComputeStream, CopyStream, Event
@@ -89,7 +90,7 @@ class Bucket(Generic[M]):
         self._on_reduce = on_reduce
         self._copy_stream = copy_stream
         self._gather: _Gather | None = None
-        self._wanted = False  # whether this rank itself has asked for the gather that comes next
+        self._wanted: _Wanted | None = None  # if this rank itself has asked for the gather that comes next
 
         exact = self._own_part_of(values) if alike and not self.weights.resident else self._of_rank_0(values, alike)
         self.weights.fill(exact, kind.trainable, kind.offloaded, kind.streamed, store)
@@ -138,14 +139,14 @@ class Bucket(Generic[M]):
 
     # Gathering
 
-    def fetch(self, phase: Phase) -> None:
+    def fetch(self, phase: Phase, buffers: GatherBuffers | None) -> None:
         """Asks the other ranks for their shards. `wait` then gives the weights to the current stream."""
         self.writes.commit()
-        self._wanted = True
+        self._wanted = _Wanted(buffers)
         try:
             self._coordinator.request(phase, self.gather)
         finally:
-            self._wanted = False
+            self._wanted = None
         if self.kind.streamed and (error := disk.take_error()):
             self._coordinator.request(Phase.READ, self.fail, f"Rank {self._coordinator.comm.rank}: {error}")
 
@@ -158,15 +159,21 @@ class Bucket(Generic[M]):
         self.model.wake()
         if not self.writes.watching:
             self.writes.keep()
-        self.launch_gather(keep=self._wanted and not self.writes.diverged)
-        if self._wanted and not self.weights.is_gathered:
+        if self._wanted is not None and not self.writes.diverged:
+            self.launch_gather(keep=True, buffers=self._wanted.buffers)
+        else:
+            self.launch_gather(keep=False)
+        if self._wanted is not None and not self.weights.is_gathered:
             self._hold(self.writes.restore())
 
-    def launch_gather(self, keep: bool) -> Tensor:
+    def launch_gather(self, keep: bool, buffers: GatherBuffers | None = None) -> Tensor:
         """All ranks call it. Unless this one is to `keep` the result as its weights, that is complete on return."""
         self.wait()
         weights, shards = self.weights, self._coordinator.comm.shards
-        flat = weights.gathered if keep and weights.is_gathered else weights.new_flat()
+        if keep and weights.is_gathered:
+            flat = weights.gathered
+        else:
+            flat = weights.new_flat() if buffers is None else buffers.take(self.layout.numel, weights.dtype)
         if self.kind.streamed:
             pending = self._stream_in(flat, keep)
         else:
@@ -284,6 +291,10 @@ class Bucket(Generic[M]):
         with comm.raising_on_all("The weights could not be read") if self.store.folder else contextlib.nullcontext():
             disk.copy_(flat[self.layout.own], shard)
         return comm.shards.all_gather_(flat).wait()
+
+
+class _Wanted(NamedTuple):
+    buffers: GatherBuffers | None  # to take the memory from, in place of torch's allocator
 
 
 class _Gather(NamedTuple):

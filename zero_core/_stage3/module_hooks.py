@@ -19,6 +19,9 @@ from .unshard_manager import Unit, UnshardManager
 
 _STATE_DICT_SHARE = 0.25  # of a device's memory, which a `state_dict()` may keep gathered
 
+# In a stage-3 model that is compiled whole, each hook would be compiled anew, until Dynamo gave up with a warning.
+torch_modules.never_starts_a_graph(Hook.__call__)
+
 
 def install(model: nn.Module, config: ZeroConfig, manager: UnshardManager, undo: contextlib.ExitStack) -> None:
     add = undo.enter_context  # A hook's handle removes it on exit.

@@ -11,15 +11,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .._base import torch_autograd, torch_tensors
+from .._base import torch_autograd, torch_modules, torch_tensors
 from .._base.modes import internal
 from .._base.torch_autograd import in_backward
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
 from .._params.bucket import Bucket
 from .._params.param import ParamState, ZeroParam
+from .._storage.gather_buffers import GatherBuffers
+from .._storage.streams import PerDevice
 from .aliases import AliasedBuckets
 from .gather_on_access import released_class
 from .prefetch import Prefetcher
@@ -61,6 +63,7 @@ class UnshardManager:
         self._aliased = AliasedBuckets()
         self._prefetcher = Prefetcher()
         self._kept: list[torch.UntypedStorage] = []
+        self._buffers: PerDevice[GatherBuffers] | None = None  # only under CUDA graphs
 
     @property
     def in_forward(self) -> bool:
@@ -78,6 +81,10 @@ class UnshardManager:
             self._kept.clear()
             if not self._scopes and not in_backward():
                 self.end_pass()
+                if not torch_modules.compiles_to_cuda_graphs():
+                    self.free_buffers()
+                elif self._buffers is None:
+                    self._buffers = PerDevice(GatherBuffers)
             pinned: list[Unit] = []
             self._scopes.append(_Scope(key, pinned, self.saved_tensors.push(), sys.exception()))
             self._turn.__enter__()
@@ -219,6 +226,7 @@ class UnshardManager:
         for bucket in unit.buckets:
             if not bucket.weights.stream.is_current():
                 bucket.weights.stream.hand_over(bucket.weights.gathered)
+                self.free_buffers()  # Only torch's allocator knows when the other stream is done with one.
         self._latest = (unit, torch_autograd.backward_id())
 
     def _first_use(self, unit: Unit, phase: Phase) -> None:
@@ -237,8 +245,11 @@ class UnshardManager:
 
     def _fetch(self, unit: Unit, phase: Phase) -> None:
         if unit not in self._gathered:
+            # Other uses, such as a `state_dict()`, may hold every unit at once, and the buffers would stay.
+            is_for_module = phase == Phase.BACKWARD or (self.in_forward and isinstance(self._scopes[-1].key, nn.Module))
+            buffers = self._buffers if is_for_module else None
             for bucket in unit.buckets:  # also one that is aliased, so that all ranks ask for the same things
-                bucket.fetch(phase)
+                bucket.fetch(phase, None if buffers is None else buffers[bucket.kind.device])
                 self._aliased.discard(bucket)
             self._gathered[unit] = False
 
@@ -273,6 +284,11 @@ class UnshardManager:
         while self._scopes:
             self._leave_scope(release=False)
         self.release_all()
+        self.free_buffers()
+
+    def free_buffers(self) -> None:
+        """Those that are kept for CUDA graphs."""
+        self._buffers = None
 
     def commit_writes(self) -> None:
         if self.holds_weights:
