@@ -93,6 +93,14 @@ def save_checkpoint(
     return True
 
 
+def save_weights(model: nn.Module, config: zero_core.ZeroConfig, save_dir: str | os.PathLike, tag: str) -> None:
+    """A checkpoint without an optimizer, of a model that need not be sharded."""
+    snapshot = adapter.snapshot(config)
+    tree = {"models": [snapshot.model(model, "models/0")], "optimizers": [], "extra": {}}
+    finish = functools.partial(_write_beside_tags, Path(save_dir).expanduser().absolute(), tag)
+    snapshot.save(os.path.join(save_dir, tag), tree, after_commit=finish)
+
+
 def _write_beside_tags(folder: Path, latest: str | None) -> None:
     _replace(folder / "zero_to_fp32.py", lambda path: path.write_text(_SCRIPT), mode=0o777)
     if latest is not None and not (folder / "latest").is_dir():  # The tag itself may be "latest".

@@ -350,6 +350,7 @@ class DeepSpeedEngine(Getters, nn.Module):
             state[name] = cast.setdefault(id(state[name]), state[name].to(dtypes[name]))
         return state
 
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
     save_checkpoint = _checkpoints.save_checkpoint
     load_checkpoint = _checkpoints.load_checkpoint
     save_16bit_model = save_fp16_model = _checkpoints.save_16bit_model

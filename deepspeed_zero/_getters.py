@@ -136,7 +136,9 @@ class Getters:
         return self._of_each_group("type")
 
     def _of_each_group(self, key: str) -> list:
-        return [] if self.optimizer is None else [group.get(key, 0.0) for group in self.optimizer.param_groups]
+        """DeepSpeed drops empty groups."""
+        groups = [] if self.optimizer is None else self.optimizer.param_groups
+        return [group.get(key, 0.0) for group in groups if group["params"]]
 
     # Logging
 

@@ -18,6 +18,10 @@ _APPEARS_IN = {
     "_initialize": [""],
     "_engine": ["", "runtime.engine"],
     "_config": ["", "runtime.config"],
+    "_constants": [
+        *("constants", "runtime.constants", "runtime.config", "runtime.engine"),
+        *("runtime.zero.config", "runtime.zero.offload_config"),
+    ],
     "_accelerator": ["", "accelerator", "accelerator.real_accelerator", "ops.op_builder"],
     "_logging": ["", "utils", "utils.logging", "runtime.utils"],
     "_comm": ["comm", "comm.comm", "dist"],

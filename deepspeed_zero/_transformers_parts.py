@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 from accelerate_zero._deepspeed_plugins import readable
 from accelerate_zero._trainer_parts import ShardedTrainer, _ArgumentsPlugin, parsed
 from zero_core.adapter import deepspeed_files
+
+from ._checkpoints import save_weights
 
 
 def add_plugin(args: Any) -> None:
@@ -33,6 +36,14 @@ class _Trained(nn.Module):
         super().__init__()
         self.module = trainer.model
         self._accelerator = trainer.accelerator
+        self.global_steps = trainer.state.global_step
+
+    def __getattr__(self, name: str) -> Any:
+        """As in DeepSpeed's engine, what it lacks is the model's."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("module"), name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
@@ -47,6 +58,8 @@ class _Trained(nn.Module):
         state = self._accelerator.get_state_dict(self.module)
         return {name: value for name, value in state.items() if not (exclude_frozen_parameters and name in frozen)}
 
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
+
     def save_16bit_model(
         self, save_dir: str, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
@@ -55,19 +68,46 @@ class _Trained(nn.Module):
         self._accelerator.save(state, os.path.join(save_dir, save_filename))
         return True
 
-    def save_checkpoint(self, save_dir: str, *args: Any, **kwargs: Any) -> bool:
+    def save_checkpoint(self, save_dir: str, tag: Any = None, *args: Any, **kwargs: Any) -> bool:
         """An error here would lose the run's result."""
         warnings.warn(
-            f"plain-zero: after train() there is no optimizer state, so {save_dir} gets only the weights, as "
-            "pytorch_model.bin. To resume, use one of the Trainer's checkpoint-N folders.",
+            f"plain-zero: after train() there is no optimizer state, so {save_dir} gets only the weights. "
+            "To resume, use one of the Trainer's checkpoint-N folders.",
             stacklevel=2,
         )
+        tag = f"global_step{self.global_steps}" if tag is None else str(tag)
+        save_weights(self.module, self._accelerator.zero_config, save_dir, tag)
         return self.save_16bit_model(save_dir)
 
 
 class _DeepSpeedTrainer(ShardedTrainer):
+    """After `train()` a script finds what it would under DeepSpeed, since it chooses how to save by that.
+
+    The trainer's own methods never do: they would try to drive DeepSpeed's engine.
+    """
+
+    def _shows_engine(self) -> bool:
+        """To the caller of a property."""
+        return isinstance(vars(self).get("deepspeed"), _Trained) and sys._getframe(2).f_locals.get("self") is not self
+
+    @property
+    def is_deepspeed_enabled(self) -> bool:  # type: ignore[override]
+        return self._shows_engine()
+
+    @is_deepspeed_enabled.setter
+    def is_deepspeed_enabled(self, value: bool) -> None:
+        pass
+
+    @property
+    def model_wrapped(self) -> Any:
+        return self.deepspeed if self._shows_engine() else vars(self).get("model_wrapped")
+
+    @model_wrapped.setter
+    def model_wrapped(self, model: Any) -> None:
+        vars(self)["model_wrapped"] = model
+
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        self.deepspeed = None  # Old subclasses would call its backward() and step().
+        self.deepspeed: _Trained | None = None  # Old subclasses would call its backward() and step().
         result = super().train(*args, **kwargs)
         self.deepspeed = _Trained(self)
         return result

@@ -28,6 +28,16 @@ class _Unsupported(type):
         instead = next((text for pattern, text in _INSTEAD.items() if re.search(pattern, name.lower())), _OTHERWISE)
         raise ZeroError(f"plain-zero stands in for DeepSpeed here, and has no deepspeed.{name}. {instead}")
 
+    def __eq__(cls, other: object) -> bool:
+        if isinstance(other, str | int | float):  # It stands for a constant, and to say False would be a guess.
+            cls()
+        return cls is other
+
+    def __ne__(cls, other: object) -> bool:
+        return not cls == other
+
+    __hash__ = type.__hash__
+
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)

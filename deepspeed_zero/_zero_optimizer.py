@@ -57,6 +57,9 @@ class ZeroOptimizer(Optimizer):
         """This gives `param_groups`, `state`, `defaults` and the hooks."""
         if name == "optimizer":  # A copy that is being made does not have it yet.
             raise AttributeError(name)
+        if not hasattr(self.optimizer, name):
+            inner = type(self.optimizer).__name__
+            raise AttributeError(f"Neither plain-zero's ZeRO optimizer nor its {inner} has an attribute {name!r}.")
         return getattr(self.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -208,6 +208,25 @@ def test_any_other_name_imports_and_says_what_to_do_when_it_is_used():
             use()
 
 
+@pytest.mark.ranks(1)
+def test_constants_equal_what_the_engine_says_and_unknown_ones_raise():
+    model, runtime = net(), deepspeed.runtime
+    groups = [{"params": [], "lr": 0.5}, {"params": list(model.parameters())}]
+    settings = {"train_batch_size": 2, "optimizer": {"type": "AdamW", "params": {"lr": 0.25}}}
+    settings["zero_optimization"] = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    engine = deepspeed.initialize(model=model, model_parameters=groups, config=settings)[0]
+    assert engine.zero_optimization_stage() == runtime.zero.config.ZeroStageEnum.weights
+    assert engine.zero_offload_optimizer().device == runtime.zero.offload_config.OffloadDeviceEnum.cpu
+    assert engine.optimizer_name() == runtime.config.ADAMW_OPTIMIZER and engine.get_lr() == [0.25]
+    assert engine.deepspeed_io(range(8), route=runtime.constants.ROUTE_TRAIN).data_sampler.shuffle
+    assert engine._consolidated_16bit_state_dict().keys() == model.state_dict().keys()
+    with pytest.raises(ZeroError, match=r"has no deepspeed\.runtime\.config\.MUSGD_OPTIMIZER"):
+        assert engine.optimizer_name() != runtime.config.MUSGD_OPTIMIZER
+    assert type(model) not in (deepspeed.moe.layer.MoE, None)
+    with pytest.raises(AttributeError, match="plain-zero's ZeRO optimizer"):
+        engine.optimizer.check_overflow()
+
+
 def test_the_accelerator_has_one_spelling_for_every_device():
     accelerator = deepspeed.get_accelerator()
     tensor = accelerator.FloatTensor([1, 2]).to(accelerator.current_device())

@@ -180,6 +180,17 @@ def test_the_trainer(tmp_path):
     dist.barrier()
     assert_same(torch.load(tmp_path / "pytorch_model.bin"), stock.model.state_dict())
 
+    # FastChat saves by the first, and transformers' manual by the others.
+    assert trainer.is_deepspeed_enabled and trainer.model_wrapped.config is trainer.model.config
+    trainer.save_model(tmp_path / "final")
+    assert_same(trainer.model_wrapped._zero3_consolidated_16bit_state_dict(), stock.model.state_dict())
+    with pytest.warns(UserWarning, match="gets only the weights"):
+        trainer.model_wrapped.save_checkpoint(tmp_path / "last")
+    dist.barrier()
+    in_fp32 = deepspeed_zero.utils.zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(tmp_path / "last")
+    assert_same(in_fp32, stock.model.state_dict())
+    assert_same(*(each.evaluate(each.train_dataset)["eval_loss"] for each in (trainer, stock)))
+
     # TRL's prepare_deepspeed does this for a reference model.
     reference = deepspeed_zero.initialize(model=new_model(), config=copy.deepcopy(plugin.deepspeed_config))[0]
     assert stage_of(trainer.accelerator.unwrap_model(reference)) == 3
