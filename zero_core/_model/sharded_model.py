@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -245,10 +245,13 @@ class ShardedModel:
         if model.config.stage == 3:
             save_pretrained.install()
             module_hooks.install(root, model.config, self._unshard, self._hooks)
-        for module in filter(takes_hooks, (root, *root.children())):  # A training step may bypass the root.
+        parts = _children_with_parameters(root)
+        entries = {root, *parts} if type(root).forward is nn.Module.forward else {root}
+        # A training step may bypass the root, and `merge_and_unload` takes a model out of its wrappers.
+        wrapped = [inner for part in parts for inner in _wrapped_by(part)]
+        for module in filter(takes_hooks, dict.fromkeys((root, *parts, *wrapped))):
             if any(True for _ in module.parameters()):
-                is_entry = module is root or type(root).forward is nn.Module.forward
-                hook = Hook(self._before_module, is_entry)
+                hook = Hook(self._before_module, module in entries)
                 self._hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
         model.buffers = BufferBroadcast(root) if model.config.broadcast_buffers else None
 
@@ -276,6 +279,16 @@ class ShardedModel:
                     self.placer.cast_new_params(dtype)
                 self._casts_inputs = any(zparam.param.dtype == dtype for zparam in model.zparams)
         model.scanned = True
+
+
+def _children_with_parameters(module: nn.Module) -> list[nn.Module]:
+    return [child for child in module.children() if any(True for _ in child.parameters())]
+
+
+def _wrapped_by(module: nn.Module) -> Iterator[nn.Module]:
+    """The child that has all its parameters, that one's, and so on."""
+    while len(children := _children_with_parameters(module)) == 1 and not list(module.parameters(recurse=False)):
+        yield (module := children[0])
 
 
 def _bucket_bytes(module: nn.Module, config: ZeroConfig, device: torch.device | None) -> float:

@@ -13,7 +13,7 @@ from types import FrameType
 from torch.optim import Optimizer
 
 from .._base import torch_optim
-from .._params.model_params import ModelParams
+from .._params.model_params import ModelParams, find_new_parameters
 from .._params.param import PARAMS
 from .master_swap import MasterParamSwap
 from .sharded_optimizer import CONVERTED, ShardedOptimizer
@@ -46,8 +46,9 @@ def install(convert: Callable[[Optimizer, ModelParams], ShardedOptimizer], undo:
 
 
 def _trained_model(optimizer: Optimizer) -> ModelParams | None:
-    zparams = (PARAMS.get(id(param)) for group in optimizer.param_groups for param in group["params"])
-    return next((zparam.model for zparam in zparams if zparam and zparam.trainable), None)
+    find_new_parameters()
+    zparams = filter(None, (PARAMS.get(id(param)) for group in optimizer.param_groups for param in group["params"]))
+    return next((z.model for z in zparams if z.trainable or (not z.loose and z.wants_training())), None)
 
 
 class _CaughtStep:

@@ -133,6 +133,13 @@ def note_registration(module: nn.Module, *_: Any) -> None:
             model._module_ids = None
 
 
+def find_new_parameters() -> None:
+    """Scans the models that have got one. A forward does so too, but only if it passes one of our hooks."""
+    for model in list(_MODELS):
+        if model.id and model._module_ids is None:
+            model.scan()
+
+
 def search_all_again() -> None:
     """For when a model has let go of parameters that others may share."""
     for model in _MODELS:

@@ -91,6 +91,27 @@ def adapter_added_later(run):
     run.note(merged(run.batch()))
 
 
+def second_adapter_after_a_merge(run):
+    """The new wrapper and the new optimizer are never shown to the engine."""
+    model, optimizer = run.start(_lora("a"))
+    run.train(model, optimizer, 1)
+    config = LoraConfig(r=2, target_modules=["head"], init_lora_weights=False)
+    again = get_peft_model(model.merge_and_unload(), config)
+    run.optimizers[:] = [optimizer := adamw([param for param in again.parameters() if param.requires_grad])]
+    for _ in range(2):
+        run.backward(run.loss(again))
+        clip_grad_norm_(again.parameters(), 0.01)
+        run.step(optimizer)
+
+
+def new_layer_that_runs_past_every_hook(run):
+    model, optimizer = run.start()
+    run.train(model, optimizer, 1)
+    model.blocks[1].probe = probe = nn.Linear(WIDTH, 2).to(DEVICE)
+    run.optimizers[:] = [optimizer := adamw(probe.parameters())]
+    run.train(probe, optimizer, 2)
+
+
 def unfrozen_block_by_block(run):
     net = Tower()
     net.blocks.requires_grad_(False)
