@@ -55,6 +55,21 @@ class Assorted(nn.Module):
 
 
 @pytest.mark.ranks(2, 3)
+def test_ranks_may_first_use_its_parameters_in_different_orders():
+    def program(run):
+        with building(run):
+            experts = nn.ModuleList(nn.Linear(13, 13) for _ in range(3))
+        x = run.batch().cpu()
+        for by_rank in ([1, None, 2], [0, 1, 1], [2, 0, 0], [1, 2, 1]):
+            if by_rank[run.rank] is not None:
+                run.note(experts[by_rank[run.rank]](x))
+            dist.all_reduce(torch.ones(1, device=DEVICE))
+
+    with everything_counts():
+        compare(program, 3)
+
+
+@pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.sampled(slice(5, None))
 def test_a_constructor_gives_rank_0s_model(stage):

@@ -45,6 +45,7 @@ class InitKeeper:
         self._aliased: deque[Entry] = deque()
         self._offered: defaultdict[Contents, list[Entry]] = defaultdict(list)
         self._asking: Entry | None = None  # whose contents were taken a moment ago
+        self._last_use: Entry | None = None  # that this rank is asking for, and will then keep whole
         self._is_here = False
         self._ids = itertools.count()
         # A shard stays until no rank needs it: rank 0 may still read a model that the others have deleted.
@@ -183,9 +184,11 @@ class InitKeeper:
     def _make_whole(self, entry: Entry, for_good: bool) -> None:
         param, shard = entry.param, entry.shard
         if entry.is_released and shard is not None:
-            if for_good:  # The request tells the others, so that the shard can go at once.
-                self.drop_shard(entry)
-            whole = self.coordinator.request(Phase.READ, self._gather, shard.id)
+            self._last_use = entry if for_good else None
+            try:
+                whole = self.coordinator.request(Phase.READ, self._gather, shard.id)
+            finally:
+                self._last_use = None
             storage = whole.untyped_storage()
             if len(whole) > param.nbytes:
                 storage = torch_tensors.own_storage(whole, 0, param.nbytes)
@@ -205,6 +208,9 @@ class InitKeeper:
             whole = torch.empty(size * shards.world, dtype=torch.uint8, device=shard.device)
             disk.copy_(whole[shards.rank * size :][: len(shard.part)], shard.part)
         shards.all_gather_(whole).wait()
+        # Only now, since other ranks' requests may have come first, and their exchanges would have freed the shard.
+        if self._last_use is not None and self._last_use.shard is shard:
+            self.drop_shard(self._last_use)
         self._exchange(None)
         return whole
 
