@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, MixtralConfig
 
 import zero_core
 from tests.support.checkpoint_cases import FIXTURE
@@ -33,8 +34,6 @@ def exported(model, tmp_path, *flags, **options):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("flags", [(), ("--file-mb", "0.005", "--dtype", "bfloat16")])
 def test_from_pretrained_loads_it(flags, tmp_path):
-    from transformers import AutoModelForCausalLM
-
     state = exported(llama(), tmp_path, *flags)
     loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
     assert not any(report.values())
@@ -49,6 +48,33 @@ def test_peft_loads_it(options, tmp_path):
     model = get_peft_model(copy.deepcopy(base), LoraConfig(init_lora_weights=False, **options))
     state = exported(model, tmp_path, adapter_only=True)
     assert_same(PeftModel.from_pretrained(base, tmp_path / "out").state_dict(), state, 0)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "embed_tokens"]])
+def test_resized_embeddings_go_with_the_adapter(targets, tmp_path):
+    def resized():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "base", tie_word_embeddings=False)
+        model.resize_token_embeddings(67, mean_resizing=False)
+        return model
+
+    llama().save_pretrained(tmp_path / "base")
+    model = get_peft_model(resized(), LoraConfig(target_modules=targets, init_lora_weights=False))
+    state = exported(model, tmp_path)
+    assert_same(PeftModel.from_pretrained(resized(), tmp_path / "out").state_dict(), state, 0)
+    zero_core.shard(model).save(tmp_path / "small", adapter_only=True)
+    assert "PEFT would save these too" in zero_core.export(tmp_path / "small", tmp_path / "other")[0]
+
+
+@pytest.mark.ranks(2)
+def test_a_model_whose_adapter_has_been_merged_is_exported_whole(tmp_path):
+    model = get_peft_model(llama(), LoraConfig(init_lora_weights=False)).to(DEVICE)
+    engine = zero_core.shard(model, **settings_for(3))
+    merged = model.merge_and_unload()
+    engine.save(tmp_path / "saved")
+    out = tmp_path / f"out{dist.get_rank()}"
+    assert zero_core.export(tmp_path / "saved", out) == []
+    assert_same(AutoModelForCausalLM.from_pretrained(out).state_dict(), merged.state_dict(), 0)
 
 
 @pytest.mark.ranks(1)
@@ -76,8 +102,6 @@ def test_any_model_and_a_choice_among_several(tmp_path, capsys):
 
 @pytest.mark.ranks(2)
 def test_the_function_writes_a_mixture_of_experts_as_save_pretrained_does(tmp_path):
-    from transformers import AutoModelForCausalLM, MixtralConfig
-
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
     model = AutoModelForCausalLM.from_config(
         MixtralConfig(vocab_size=61, num_hidden_layers=2, num_local_experts=3, **sizes)

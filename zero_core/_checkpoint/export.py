@@ -138,8 +138,11 @@ def _write_folder(
         written: set[Tensor] = set()
         for adapter, config in library["adapters"].items():
             target = out if adapter == "default" or len(library["adapters"]) == 1 else out / Path(adapter).name
-            written |= _write_adapter(target, adapter, json.loads(config), tensors, library["wrapped"], dtype)
-        return _left_out(shared, model, state, written)
+            written |= _write_adapter(target, adapter, json.loads(config), tensors, library, dtype)
+        remarks = _left_out(shared, model, state, written)
+        if absent := [name for name in library.get("embeddings", ()) if name not in tensors]:
+            remarks.append(f"PEFT would save these too, but the checkpoint leaves out frozen weights: {some(absent)}.")
+        return remarks
     if library["files"] and any(name.startswith(prefix) for name in frozen):
         raise ZeroError(
             "This checkpoint leaves out the frozen weights, so from_pretrained() could not use it. "
@@ -219,7 +222,7 @@ def _save(tensors: dict[str, Tensor], path: Path, dtype: torch.dtype | None) -> 
 
 
 def _write_adapter(
-    out: Path, adapter: str, config: dict, tensors: dict[str, Tensor], wrapped: bool, dtype: torch.dtype | None
+    out: Path, adapter: str, config: dict, tensors: dict[str, Tensor], library: dict, dtype: torch.dtype | None
 ) -> set[Tensor]:
     """PEFT's files name a tensor as the wrapped model does, less the adapter's name."""
     if config["peft_type"] != "LORA":
@@ -236,8 +239,13 @@ def _write_adapter(
         short = re.sub(rf"(\.(?:lora_\w+|trainable_tokens_delta))\.{name}(?=\.|$)", r"\1", short)
         belongs_to_adapter = short != key
         is_trained_bias = bias_suffix and key.endswith(bias_suffix) and not re.search(r"\.(lora_|modules_to_save)", key)
-        if belongs_to_adapter or is_trained_bias:
-            chosen[short if wrapped else f"base_model.model.{short}"] = value
+        if belongs_to_adapter or is_trained_bias or key in library.get("embeddings", ()):
+            chosen[short if library["wrapped"] else f"base_model.model.{short}"] = value
+    if not chosen:
+        raise ZeroError(
+            f"The checkpoint has no weights of the adapter {adapter!r}, as after merge_and_unload(). Export all of the "
+            "model's tensors with --model NAME/. instead; `plain-zero inspect` lists the names."
+        )
     out.mkdir(parents=True, exist_ok=True)
     (out / "adapter_config.json").write_text(json.dumps(config | {"inference_mode": True}, indent=2))
     _save(chosen, out / "adapter_model.safetensors", dtype)

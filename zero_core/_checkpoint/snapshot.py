@@ -1,6 +1,5 @@
 """Describes models and optimizers for a checkpoint, by parameter name. No tensor moves until the save."""
 
-import json
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -20,6 +19,7 @@ from .._params import init_shards
 from .._params.param import PARAMS
 from . import format, remote
 from .late_optimizers import WaitingState, hyperparameters
+from .libraries import library_configs
 from .names import parameter_names, plain_name, sharded_models_in
 from .save import SaveOptions, Saver
 from .slices import LazySplit
@@ -70,7 +70,7 @@ class Snapshot:
             "adapter_only": adapter_only,
             "base": self._saver.fingerprints(base),
             "frozen": [plain_name(name) for name in frozen],
-            "libraries": _library_configs(model),
+            "libraries": library_configs(model),
         }
         self._buffers[path] = {plain_name(name): buffer for name, buffer in own.items()}
         return state
@@ -143,25 +143,3 @@ class Snapshot:
             raise
         saving.add_done_callback(lambda _: staged.remove())
         return saving
-
-
-def _library_configs(model: nn.Module) -> list[dict[str, Any]]:
-    """What `plain-zero export` needs to write folders for transformers and PEFT, for each outermost such module."""
-    found: list[dict[str, Any]] = []
-    for name, module in model.named_modules():
-        prefix = plain_name(f"{name}." if name else "")
-        if any(prefix.startswith(other["prefix"]) for other in found) or not hasattr(type(module), "save_pretrained"):
-            continue
-        if isinstance(adapters := getattr(module, "peft_config", None), dict):
-            configs = {key: json.dumps(config.to_dict(), default=_jsonable) for key, config in adapters.items()}
-            found.append({"prefix": prefix, "adapters": configs, "wrapped": hasattr(type(module), "get_base_model")})
-        elif hasattr(getattr(module, "config", None), "to_json_string"):
-            config = json.loads(module.config.to_json_string()) | {"architectures": [type(module).__name__]}
-            found.append({"prefix": prefix, "files": {"config.json": json.dumps(config, indent=2)}})
-            if (generation := getattr(module, "generation_config", None)) is not None:
-                found[-1]["files"]["generation_config.json"] = generation.to_json_string()
-    return found
-
-
-def _jsonable(value: Any) -> Any:
-    return sorted(value) if isinstance(value, set) else str(value)
