@@ -104,7 +104,7 @@ class _DeepSpeedTrainer(ShardedTrainer):
 
     @model_wrapped.setter
     def model_wrapped(self, model: Any) -> None:
-        vars(self)["model_wrapped"] = model
+        self.__dict__["model_wrapped"] = model
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self.deepspeed: _Trained | None = None  # Old subclasses would call its backward() and step().

@@ -136,3 +136,13 @@ def test_writes_that_would_be_lost():
     with pytest.raises(ZeroError, match=r"head.weight.data was replaced between forward and backward"):
         loss.backward()
     run.train(model, optimizer, 1)
+
+
+@pytest.mark.ranks(2)
+def test_a_read_of_optimizer_state_that_another_rank_has_deleted():
+    run, _, optimizer = started()
+    run.train(run.models[0], optimizer, 1)
+    if run.rank:
+        optimizer.state.clear()
+    with pytest.raises(ZeroError, match=r"optimizer state, that rank 1 has deleted.*dist.barrier"):
+        dist.barrier() if run.rank else optimizer.state_dict()

@@ -51,12 +51,18 @@ class ShardRegistry:
             return [shard.layout.shaped(shard.values().to(device or shard.device, copy=True)) for shard in shards]
         phase = Phase.READ_GRAD if isinstance(shards[0], GradShard) else Phase.READ
         keys = tuple(shard.key or () for shard in shards)
-        return self._coordinator.request(phase, self._gather, keys, device or "")
+        return self._coordinator.request(phase, self._gather, keys, device or "", phase == Phase.READ)
 
-    def _gather(self, keys: tuple, device: str) -> list[Tensor]:
+    def _gather(self, keys: tuple, device: str, is_state: bool) -> list[Tensor]:
         """A request."""
         shards = [self.find(key) for key in keys]
-        self.require_one_history(shards, lambda _: "a tensor that is being read")
+        if not is_state:
+            self.require_one_history(shards, lambda _: "a tensor that is being read")
+        elif any(gone := self._comm.exchange(None in shards)):
+            raise ZeroError(
+                f"A rank reads a sharded tensor, such as optimizer state, that rank {gone.index(True)} has deleted. "
+                "Keep it on every rank until all are done with it, as by a dist.barrier() before the del."
+            )
         wholes: list[Tensor] = []
         for _, on_one_device in itertools.groupby(filter(None, shards), lambda shard: shard.device):
             sizes = ((shard, shard.layout.numel * shard.dtype.itemsize) for shard in on_one_device)

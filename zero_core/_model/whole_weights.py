@@ -26,6 +26,12 @@ def iter_weights(model: nn.Module, dtype: torch.dtype | None, merge_adapters: bo
     state = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     layers = dict(_adapter_layers(model, "")) if merge_adapters else {}
     wrappers = _peft_models(model) if merge_adapters else []
+    for outer in wrappers:  # Some adapters, such as VeRA, keep tensors beside the model.
+        state = {
+            name: t
+            for name, t in state.items()
+            if name.startswith(outer + _PEFT_WRAPPING) or not name.startswith(outer)
+        }
     reader = _Reader(state.values())
 
     def entry(name: str, value: Tensor, own_dtype: torch.dtype, is_packed: bool) -> tuple[str, Tensor]:

@@ -60,10 +60,9 @@ class SavedTensorHooks:
             if type(tensor) is Tensor:
                 if (found := self.weights.get(storage_address(tensor))) is None:
                     return tensor.detach(), tensor._version
-                zparam, dtype = found
-                if tensor.dtype == dtype and tensor._base is zparam.public:  # as `linear` saves `weight.t()`
+                if tensor.dtype == found[1] and tensor._base is found[0].public:  # as `linear` saves `weight.t()`
                     geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
-                    return _SavedWeight(zparam, dtype, geometry, tensor._version, zparam.assignments)
+                    return _SavedWeight(*found, geometry, tensor._version, found[0].assignments)
         except RuntimeError:  # It has no storage, or no version.
             pass
         if isinstance(tensor, DTensor):

@@ -30,4 +30,4 @@ class GatherBuffers:
         buffer = next((each for each in fitting if not torch_tensors.is_in_use(each)), None)
         if buffer is None:
             self._buffers.append(buffer := torch.UntypedStorage(nbytes, device=self._device))
-        return torch.empty(0, dtype=dtype, device=self._device).set_(buffer, 0, (numel,))
+        return torch.empty(0, dtype=dtype, device=self._device).set_(buffer, 0, (numel,), (1,))
