@@ -173,6 +173,43 @@ def test_a_schedule_free_optimizer_switches_masters(stage, kind):
         assert_same(model.state_dict(), {k: v.bfloat16() for k, v in engine.full_state_dict().items()}, 0)
 
 
+class TwoSteps(torch.optim.Optimizer):
+    """Sharpness-aware minimisation as it is usually written: a method undoes the nudge, and steps another optimizer."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+        self.inner = torch.optim.SGD(self.param_groups)
+
+    @torch.no_grad()
+    def first_step(self):
+        for param in self.param_groups[0]["params"]:
+            self.state[param]["before"] = param.data.clone()
+            param.add_(0.05 * param.grad.sign())
+
+    @torch.no_grad()
+    def second_step(self):
+        for param in self.param_groups[0]["params"]:
+            param.data = self.state[param]["before"]
+        self.inner.step()
+
+
+@pytest.mark.ranks(1, 2)
+@STAGES
+def test_an_optimizers_method_writes_to_masters_and_then_steps(stage):
+    masters, run = Tower().to(DEVICE), Run()
+    model = copy.deepcopy(masters)
+    optimizer, reference = TwoSteps(model.parameters()), TwoSteps(masters.parameters())
+    engine = zero_core.shard(model, optimizer, **settings_for(stage, **BF16))
+    for method in ("first_step", "second_step") * 2:
+        run.loss(model).backward()
+        for param, master in zip(model.parameters(), masters.parameters()):
+            master.grad = param.grad.float().clone()
+        for each in (optimizer, reference):
+            getattr(each, method)()
+            each.zero_grad()
+        assert_same(engine.full_state_dict(), masters.state_dict(), 2e-4)  # A nudge is rounded to bf16.
+
+
 @pytest.mark.ranks(2)
 @STAGES
 def test_rank_0_alone_casts_to_fp32_and_all_train_on(stage):

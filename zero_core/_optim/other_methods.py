@@ -62,12 +62,13 @@ class _OnMasters(TorchFunctionMode):
         super().__init__()
         self._before: dict[ZeroParam, Tensor] = {}
         self._masters: dict[ZeroParam, Tensor] = {}
+        self._is_writing_back = False  # A step that the method makes does so while this mode is on.
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         builds_graph = torch.is_grad_enabled() and func not in _DETACHING
         differentiates = func in (torch.autograd.grad, torch.autograd.backward)
-        if func in METADATA or builds_graph or differentiates or MasterParamSwap.open:
+        if func in METADATA or builds_graph or differentiates or MasterParamSwap.open or self._is_writing_back:
             return func(*args, **kwargs)
         if torch_modules.in_module_forward():  # the method runs the model, which must see what it has written so far
             self.write_back()
@@ -88,8 +89,12 @@ class _OnMasters(TorchFunctionMode):
 
     def write_back(self) -> None:
         masters, before, self._masters, self._before = self._masters, self._before, {}, {}
-        for zparam, master in masters.items():
-            if not master.equal(before[zparam]):
-                with internal():
-                    zparam.before_load(master)
-                zparam.param.data.copy_(master)
+        self._is_writing_back = True
+        try:
+            for zparam, master in masters.items():
+                if not master.equal(before[zparam]):
+                    with internal():
+                        zparam.before_load(master)
+                    zparam.param.data.copy_(master)
+        finally:
+            self._is_writing_back = False
