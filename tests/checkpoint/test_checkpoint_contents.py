@@ -103,6 +103,21 @@ def test_a_save_before_the_optimizer_comes_warns_and_keeps_the_state_waiting(tmp
     assert_same(snapshot(engine, optimizer), snapshot(*saved), 0)
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("lr", [0.001, 0.02])
+def test_a_run_in_two_phases_resumes_the_optimizer_that_was_built_alike(lr, tmp_path):
+    engine, first = trained(make=adamw, model=tower())
+    train(engine.model, second := adamw(engine.model.parameters(), lr=lr), range(2, 3))
+    engine.save(tmp_path)
+    model = tower(1)
+    resumed = zero_core.shard(model, optimizer := adamw(model.parameters(), lr=lr), **settings_for(3))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        resumed.load(tmp_path)
+    is_ambiguous = lr == first.defaults["lr"]
+    assert any("holds several optimizers that fit" in str(each.message) for each in caught) == is_ambiguous
+    assert_same(optimizer.state_dict(), (first if is_ambiguous else second).state_dict(), 0)
+
+
 OTHERS = {
     "state of AdamW, not of SGD": MAKERS["sgd"],
     "built with lr=0.02, not 0.001": lambda params: adamw(params, lr=0.001),

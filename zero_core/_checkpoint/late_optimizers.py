@@ -55,7 +55,7 @@ class WaitingState:
         names, loose = parameter_names(optimizer, models)
         problems = [
             optimizers.misfit(optimizer, saved, models)
-            or _built_otherwise(optimizer, optimizers.in_own_terms(optimizer, saved, models))
+            or built_otherwise(optimizer, optimizers.in_own_terms(optimizer, saved, models))
             for saved in self.saved
         ]
         reports = comm.exchange((problems, _has_stepped(optimizer)))
@@ -99,7 +99,8 @@ def _has_stepped(optimizer: Optimizer) -> bool:
     return any(isinstance(state, dict) and state and state.get("step", 1) != 0 for state in optimizer.state.values())
 
 
-def _built_otherwise(optimizer: Optimizer, saved: dict[str, Any]) -> str | None:
+def built_otherwise(optimizer: Optimizer, saved: dict[str, Any]) -> str | None:
+    """How the saved one's constructor differed, to end a sentence about the checkpoint. None if it did not."""
     if "built_with" in saved:
         candidates = [saved["built_with"]]
     else:  # Earlier releases did not record the constructor's arguments, so the groups have to tell.

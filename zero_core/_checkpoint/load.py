@@ -1,5 +1,6 @@
 """Opens a checkpoint on all ranks, checks that it fits the models and optimizers, and only then loads it."""
 
+import functools
 import os
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from . import dtensors, slices, trees
 from . import optimizers as saved_optimizers
 from .from_deepspeed.files import read_small_file
 from .from_deepspeed.optimizers import fitted_schedule
-from .late_optimizers import WaitingState
+from .late_optimizers import WaitingState, built_otherwise
 from .locate import open_together
 from .names import parameter_names, plain_name, saved_names, sharded_models_in, some
 from .read import reading
@@ -146,13 +147,20 @@ class Checkpoint:
                 f"holds {len(saved)} optimizers, not {len(optimizers)}. Add the new ones after the load, or load the "
                 "weights alone (optimizers=False)."
             )
-        matched, rest = [], list(saved)
+        matched, rest, had_a_choice = [], list(saved), []
         for optimizer in optimizers:
-            names = parameter_names(optimizer, models)[0]
-            fitting = [i for i, entry in enumerate(rest) if not saved_optimizers.misfit(optimizer, entry, models)]
-            overlapping = [i for i, entry in enumerate(rest) if saved_names(entry).intersection(names)]
-            matched.append(rest.pop((fitting or overlapping or [0])[0]))
-            self.check_optimizer(optimizer, matched[-1], models)
+            candidates = _candidates(optimizer, rest, models)
+            matched.append(candidates[0])
+            rest = [entry for entry in rest if entry is not candidates[0]]
+            self.check_optimizer(optimizer, candidates[0], models)
+            had_a_choice += [(optimizer, entry) for entry in candidates[1:]]
+        for optimizer, entry in had_a_choice:
+            if any(entry is left for left in rest):
+                warn_once(
+                    f"{self.folder} holds several optimizers that fit this {type(optimizer).__name__}, which gets the "
+                    "state of the oldest. To resume a later one, make all of them, in the same order, before the load. "
+                    "An optimizer is saved for as long as the program holds it."
+                )
         return matched + rest
 
     def load_optimizers(
@@ -185,6 +193,17 @@ class Checkpoint:
         """A small file that a framework wrote beside DeepSpeed's. None if it is absent and not `required`."""
         with self._coordinator.comm.raising_on_all("Nothing was loaded"):
             return read_small_file(path, trusted) if required or path.exists() else None
+
+
+def _candidates(optimizer: Optimizer, saved: list[dict[str, Any]], models: Sequence[nn.Module]) -> list[dict[str, Any]]:
+    """The saved optimizers that it may be, oldest first. If none fits, the one to name in the error."""
+    fitting = [entry for entry in saved if not saved_optimizers.misfit(optimizer, entry, models)]
+    in_own_terms = functools.partial(saved_optimizers.in_own_terms, optimizer, models=models)
+    if len(fitting) > 1:  # A run in phases has an optimizer for each, and usually another learning rate.
+        return [entry for entry in fitting if not built_otherwise(optimizer, in_own_terms(entry))] or fitting
+    names = parameter_names(optimizer, models)[0]
+    overlapping = [entry for entry in saved if saved_names(entry).intersection(names)]
+    return fitting or overlapping[:1] or saved[:1]
 
 
 def _fitted(current: Any, name: str, saved: Any) -> Any:
