@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.support.harness import WIDTH, Tower, adamw, started
+from tests.support.harness import WIDTH, Tower, adamw, compare, started
 from tests.support.ranks import DEVICE
 from zero_core import ZeroConfig, ZeroError, shard
 
@@ -146,3 +146,34 @@ def test_a_read_of_optimizer_state_that_another_rank_has_deleted():
         optimizer.state.clear()
     with pytest.raises(ZeroError, match=r"optimizer state, that rank 1 has deleted.*dist.barrier"):
         dist.barrier() if run.rank else optimizer.state_dict()
+
+
+@pytest.mark.ranks(2)
+def test_a_new_head_around_a_frozen_model_warns_until_it_is_sharded_too():
+    def program(run):
+        base, _ = run.start(Tower().requires_grad_(False), make=None)
+        outer = nn.Sequential(nn.Sequential(base), nn.Linear(WIDTH, 2).to(DEVICE))
+        if run.settings:
+            run.loss(outer).backward()
+            with pytest.warns(UserWarning, match=r"trains 1.weight of a Sequential.*call shard\(\) on the Seq"):
+                adamw(outer.parameters(), lr=0).step()
+            outer.zero_grad()
+        else:
+            run.batch()
+        run.models.clear()
+        run.engines.clear()
+        run.train(*run.start(outer))
+
+    compare(program, 3)
+
+
+@pytest.mark.ranks(2)
+def test_a_clip_over_parameters_outside_the_model_names_the_fix():
+    run, model, _ = started()
+    outer = nn.Sequential(model, nn.Linear(WIDTH, 2).to(DEVICE))
+    optimizer = adamw(outer.parameters())
+    with pytest.raises(ZeroError, match="give their optimizer to shard"):
+        for _ in range(2):  # On a GPU the factors are compared one step later.
+            run.loss(outer).backward()
+            nn.utils.clip_grad_norm_(outer.parameters(), 0.001)
+            optimizer.step()

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import zero_core
-from tests.support.harness import WIDTH, Run, Tower, assert_same, compare, settings_for
+from tests.support.harness import WIDTH, Block, Run, Tower, assert_same, compare, settings_for
 from tests.support.precision_cases import (
     check_casting_loses_nothing,
     check_fp32_adapters_on_a_narrow_base,
@@ -80,6 +80,33 @@ def test_a_new_layer_and_a_cast_back_keep_full_precision(stage):
         assert out.dtype == model.head.weight.dtype == dtype
         assert_same(engine.full_state_dict(), expected, 0)
         model.float()
+
+
+@pytest.mark.ranks(2)
+@STAGES
+def test_an_inserted_layer_is_cast(stage):
+    model = Tower().to(DEVICE)
+    engine = zero_core.shard(model, **settings_for(stage, param_dtype=torch.bfloat16))
+    model.blocks.insert(0, new := Block().to(DEVICE))
+    expected = new.up.weight.detach().clone()
+    Run().loss(model).backward()
+    assert new.up.weight.dtype == torch.bfloat16
+    assert_same(engine.full_state_dict()["blocks.0.up.weight"], expected, 0)
+
+
+@pytest.mark.ranks(2)
+@STAGES
+@pytest.mark.parametrize("as_parameters", [False, True])
+def test_functional_call_leaves_the_tensors_that_it_is_given_alone(stage, as_parameters):
+    model, run = Tower().to(DEVICE), Run()
+    average = copy.deepcopy(model)
+    given, before = average.state_dict(keep_vars=as_parameters), copy.deepcopy(average.state_dict())
+    zero_core.shard(model, **settings_for(stage, param_dtype=torch.bfloat16))
+    model.blocks[0].dropout = nn.Dropout()  # So the next forward looks for new parameters.
+    with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
+        torch.func.functional_call(model, given, run.batch())
+    run.loss(model).backward()
+    assert_same(given, before, 0)
 
 
 @pytest.mark.ranks(2)

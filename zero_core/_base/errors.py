@@ -7,6 +7,8 @@ import warnings
 
 log = logging.getLogger("plain_zero")
 
+CLIP_OF_OUTSIDERS = "If the clip covers parameters outside the sharded model, give their optimizer to shard()."
+
 
 class ZeroError(RuntimeError):
     """A loop did something that cannot be right when sharded. The message names the cause and the fix."""

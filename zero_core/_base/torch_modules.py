@@ -1,7 +1,8 @@
 """The private parts of nn.Module and torch.compile that the core relies on."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -10,14 +11,29 @@ from torch import Tensor, nn
 
 NormLayer = nn.modules.batchnorm._NormBase
 _MODULE_CALL = nn.Module._call_impl.__code__
+_FUNCTIONAL_CALL = torch.func.functional_call.__code__
 
 
 def in_module_forward() -> bool:
     """Whether this thread is inside the call of any module. Hooks could tell too, but would slow every forward."""
+    return _is_running(_MODULE_CALL)
+
+
+def in_functional_call() -> bool:
+    """Whether this thread is inside `torch.func.functional_call`, which lends a module other tensors."""
+    return _is_running(_FUNCTIONAL_CALL)
+
+
+def _is_running(code: CodeType) -> bool:
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not _MODULE_CALL:
+    while frame is not None and frame.f_code is not code:
         frame = frame.f_back
     return frame is not None
+
+
+def child_slots(module: nn.Module) -> Collection[nn.Module | None]:
+    """Several times quicker than `children()`."""
+    return module._modules.values()
 
 
 def own_tensors(module: nn.Module) -> Iterable[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._base.errors import ZeroError
+from .._base.errors import CLIP_OF_OUTSIDERS, ZeroError
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
 from .._storage.layout import length, split_by_size
@@ -108,7 +108,7 @@ class ShardRegistry:
                 f"The ranks hold parts of different versions of {name(missed.index(None))}: between backward and "
                 "this point they did not zero, clip or edit it alike. Make the same calls on every rank, with the "
                 "same bounds and factors. A rank with nothing to train on can run backward on a zero loss, such as "
-                "0 * next(model.parameters()).sum()."
+                f"0 * next(model.parameters()).sum(). {CLIP_OF_OUTSIDERS}"
             )
         for shard, edits in zip(shards, missed):
             if isinstance(shard, GradShard) and edits and not shard.edits:

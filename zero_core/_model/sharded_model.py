@@ -266,19 +266,34 @@ class ShardedModel:
         return None
 
     def _before_forward(self) -> None:
-        model, services, dtype = self.params, self.services, self.params.config.param_dtype
+        model, services = self.params, self.services
         services.fence.start_of_forward()
         if self._auto_offload is not None:
             self._auto_offload.before_forward()
         services.offloading.before_forward()
         for optimizer in model.optimizers:
             optimizer.recover()
+        model.tree.look_for_unannounced()
+        self._scan_and_cast()
+        model.scanned = True
+
+    def _scan_and_cast(self) -> None:
+        model, dtype = self.params, self.params.config.param_dtype
         if model.scan() and dtype is not None:
             with internal():
                 if self._casts_inputs:
                     self.placer.cast_new_params(dtype)
                 self._casts_inputs = any(zparam.param.dtype == dtype for zparam in model.zparams)
-        model.scanned = True
+
+    def hook_new_layers(self, module: nn.Module) -> None:
+        """Until the next relayout. They may run by themselves, as a new head on cached features does."""
+        for layer in filter(takes_hooks, module.modules()):
+            if any(id(param) not in PARAMS for param in layer.parameters(recurse=False)):
+                self._hooks.enter_context(layer.register_forward_pre_hook(Hook(self._before_new_layer)))
+
+    def _before_new_layer(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self.params.tree.has_changed:
+            self._scan_and_cast()
 
 
 def _children_with_parameters(module: nn.Module) -> list[nn.Module]:
@@ -308,13 +323,17 @@ def _update_global_hooks() -> None:
     needed = any(sharded.params.id for sharded in _SHARDED.values())
     if needed and not _global_hooks:
         _global_hooks.append(undo := contextlib.ExitStack())
-        undo.enter_context(
-            nn.modules.module.register_module_parameter_registration_hook(model_params.note_registration)
-        )
-        undo.enter_context(nn.modules.module.register_module_module_registration_hook(model_params.note_registration))
+        undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(_on_registration))
+        undo.enter_context(nn.modules.module.register_module_module_registration_hook(_on_registration))
         step_hooks.install(_convert, undo)
     elif _global_hooks and not needed:
         _global_hooks.pop().close()
+
+
+def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
+    for model in model_params.attached_models():
+        if model.tree.note_registration(parent, child) and isinstance(child, nn.Module):
+            sharded_model_of(model).hook_new_layers(child)
 
 
 def _convert(optimizer: Optimizer, model: ModelParams) -> ShardedOptimizer:

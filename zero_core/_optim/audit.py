@@ -14,7 +14,7 @@ from torch import Tensor
 
 import zero_kernels
 
-from .._base.errors import ZeroError
+from .._base.errors import CLIP_OF_OUTSIDERS, ZeroError
 from .._comm.communicator import Communicator
 from .._comm.diagnosis import describe
 from .._params.bucket import Bucket
@@ -69,7 +69,8 @@ class Audit:
         if len({report.factors for report in reports if report.factor_count == most}) > 1:
             raise ZeroError(
                 "In the step before this one, the ranks did not clip or scale their gradients alike (the factors were "
-                f"{describe(self._comm.exchange(factors[:3]))}). Use the same bound and factors on every rank."
+                f"{describe(self._comm.exchange(factors[:3]))}). Use the same bound and factors on every rank. "
+                f"{CLIP_OF_OUTSIDERS}"
             )
         unsplit, split = [report.weights for report in reports], [report.split_weights for report in reports]
         if due is None or not (self._differ(unsplit, is_split=False) or self._differ(split, is_split=True)):

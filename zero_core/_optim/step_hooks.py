@@ -7,16 +7,22 @@ patched. The call is already on its way into the optimizer's code, so hooks swap
 import contextlib
 import sys
 import traceback
+import weakref
 from collections.abc import Callable
 from types import FrameType
 
+import torch.distributed as dist
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._base import torch_optim
-from .._params.model_params import ModelParams, find_new_parameters
+from .._base.errors import warn_once
+from .._params.model_params import ModelParams, attached_models
 from .._params.param import PARAMS
 from .master_swap import MasterParamSwap
 from .sharded_optimizer import CONVERTED, ShardedOptimizer
+
+_HAVE_STEPPED: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # while they were not converted
 
 
 def install(convert: Callable[[Optimizer, ModelParams], ShardedOptimizer], undo: contextlib.ExitStack) -> None:
@@ -46,9 +52,33 @@ def install(convert: Callable[[Optimizer, ModelParams], ShardedOptimizer], undo:
 
 
 def _trained_model(optimizer: Optimizer) -> ModelParams | None:
-    find_new_parameters()
-    zparams = filter(None, (PARAMS.get(id(param)) for group in optimizer.param_groups for param in group["params"]))
-    return next((z.model for z in zparams if z.trainable or (not z.loose and z.wants_training())), None)
+    is_first_step = optimizer not in _HAVE_STEPPED
+    _HAVE_STEPPED.add(optimizer)
+    for model in attached_models():  # A forward finds new parameters too, but only if it passes one of our hooks.
+        model.tree.has_changed |= is_first_step
+        if model.tree.has_changed:
+            model.scan()
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for zparam in filter(None, (PARAMS.get(id(param)) for param in params)):
+        if zparam.trainable or (not zparam.loose and zparam.wants_training()):
+            return zparam.model
+    if is_first_step and dist.is_initialized() and dist.get_world_size() > 1:
+        _warn_of_wrappers(optimizer, {param for param in params if param.grad is not None})
+    return None
+
+
+def _warn_of_wrappers(optimizer: Optimizer, trained: set[Tensor]) -> None:
+    """It is not converted, since one rank alone may be training a probe on a frozen model."""
+    for model in attached_models():
+        for wrapper in model.tree.wrappers:
+            if name := next((name for name, param in wrapper.named_parameters() if param in trained), None):
+                kind = type(wrapper).__name__
+                warn_once(
+                    f"{type(optimizer).__name__} trains {name} of a {kind} that was built around a sharded model, and "
+                    "plain-zero does not average its gradient. Unless each rank is to train its own, call "
+                    f"shard() on the {kind} and its optimizer."
+                )
+                return
 
 
 class _CaughtStep:

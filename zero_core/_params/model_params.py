@@ -15,6 +15,7 @@ from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
 from .buffers import BufferBroadcast
 from .late_masters import LateMasters
+from .module_tree import ModuleTree
 from .param import PARAMS, ZeroParam
 from .split import Split
 
@@ -53,7 +54,7 @@ class ModelParams:
         self.buffers: BufferBroadcast | None = None
         self.no_sync = False
         self.scanned = False  # by a forward, since the last backward or step
-        self._module_ids: set[int] | None = None  # None once a module has got a new parameter or child
+        self.tree = ModuleTree()
         _MODELS.add(self)
 
     @property
@@ -86,7 +87,7 @@ class ModelParams:
         self.wake()
         needs_relayout = False
         with internal():
-            if search or self._module_ids is None:
+            if search or (self.tree.has_changed and not torch_modules.in_functional_call()):
                 self._search()
             for zparam in self.zparams:
                 if zparam in skip:
@@ -113,7 +114,7 @@ class ModelParams:
     def _search(self) -> None:
         found = self.members()
         self.late_masters.want(param for optimizer in self.optimizers for param in optimizer.params())
-        self._module_ids = set(map(id, self.module.modules()))
+        self.tree.remember(self.module)
         self.zparams = [z for z in self.zparams if z.id or z.bucket or z.public in found]
         for param, (name, loose) in found.items():
             if (zparam := PARAMS.get(id(param))) is None:
@@ -126,24 +127,14 @@ class ModelParams:
         self.zparams.sort(key=lambda z: (0, z.id) if z.id else (1, position.get(z.public, -1)))
 
 
-def note_registration(module: nn.Module, *_: Any) -> None:
-    """A global hook for new parameters and submodules. It spares each step a search of the whole model."""
-    for model in _MODELS:
-        if model._module_ids is not None and id(module) in model._module_ids:
-            model._module_ids = None
-
-
-def find_new_parameters() -> None:
-    """Scans the models that have got one. A forward does so too, but only if it passes one of our hooks."""
-    for model in list(_MODELS):
-        if model.id and model._module_ids is None:
-            model.scan()
+def attached_models() -> list[ModelParams]:
+    return [model for model in _MODELS if model.id]
 
 
 def search_all_again() -> None:
     """For when a model has let go of parameters that others may share."""
     for model in _MODELS:
-        model._module_ids = None
+        model.tree.has_changed = True
 
 
 def models_of(params: Any) -> list[ModelParams]:

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
-from tests.support.harness import WIDTH, Tower, adamw
+from tests.support.harness import WIDTH, Block, Tower, adamw
 from tests.support.ranks import DEVICE
 
 
@@ -104,12 +104,33 @@ def second_adapter_after_a_merge(run):
         run.step(optimizer)
 
 
+def _train_with_a_new_optimizer(run, model, new):
+    run.optimizers[:] = [optimizer := adamw(new.parameters())]
+    for _ in range(2):
+        run.backward(run.loss(model))
+        run.note(clip_grad_norm_(new.parameters(), 0.01))
+        run.step(optimizer)
+
+
 def new_layer_that_runs_past_every_hook(run):
     model, optimizer = run.start()
     run.train(model, optimizer, 1)
-    model.blocks[1].probe = probe = nn.Linear(WIDTH, 2).to(DEVICE)
-    run.optimizers[:] = [optimizer := adamw(probe.parameters())]
-    run.train(probe, optimizer, 2)
+    model.blocks[1].probes = nn.ModuleDict()
+    model.blocks[1].probes["first"] = probe = nn.Linear(WIDTH, 2).to(DEVICE)
+    _train_with_a_new_optimizer(run, probe, probe)
+
+
+def layers_that_torch_does_not_announce(run):
+    model, optimizer = run.start()
+    run.train(model, optimizer, 1)
+    model.requires_grad_(False).blocks.insert(1, new := Block().to(DEVICE))
+    _train_with_a_new_optimizer(run, model, new)
+    del model.blocks[0]
+    model.requires_grad_(False).blocks._modules["1"] = new = Block().to(DEVICE)
+    _train_with_a_new_optimizer(run, model, new)
+    model.requires_grad_(False).head._parameters["bias"] = bias = nn.Parameter(torch.ones(WIDTH, device=DEVICE))
+    run.optimizers[:] = [optimizer := adamw([bias])]
+    run.train(model, optimizer, 2)
 
 
 def unfrozen_block_by_block(run):
