@@ -11,13 +11,15 @@ import logging
 import multiprocessing
 import os
 import re
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Otherwise the imports start CUDA, which a fork then cannot use.
+sys.modules["bitsandbytes"] = None  # PEFT would import it, and it starts CUDA in any case.
 
-import torch
+import torch  # noqa: E402
 
-import step_time
+import step_time  # noqa: E402
 
 
 def trial(fraction, flags):

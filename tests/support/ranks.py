@@ -21,10 +21,10 @@ TIMEOUT = float(os.environ.get("ZERO_TEST_TIMEOUT", 120))
 _context = multiprocessing.get_context("forkserver")
 # What is imported before the fork costs a new rank nothing, and the garbage collector can leave it out.
 _libraries = ["torch", "torch._dynamo", "torch.distributed.optim", "pydantic.type_adapter", "pydantic.fields"]
-_libraries += ["zero_core", "pytest", "hypothesis", "peft", "lightning", "accelerate", "datasets"]
-_libraries += ["transformers.trainer", "transformers.models.llama.modeling_llama"]
-if DEVICE == "cpu":  # It starts CUDA, which a fork then cannot use.
-    _libraries += ["peft.tuners.lora.bnb"]
+_libraries += ["zero_core", "pytest", "hypothesis", "lightning", "accelerate", "datasets"]
+_libraries += ["transformers.models.llama.modeling_llama"]
+if DEVICE == "cpu":  # These import bitsandbytes. That starts CUDA, which a fork then cannot use.
+    _libraries += ["peft", "peft.tuners.lora.bnb", "transformers.trainer"]
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # So would the others' `torch.cuda.is_available()`.
 _context.set_forkserver_preload(_libraries)
 
