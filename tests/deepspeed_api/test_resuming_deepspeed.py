@@ -80,6 +80,12 @@ def test_each_kind_of_checkpoint_goes_on(name, tmp_path):
     resume_engine(name, tmp_path)
 
 
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("name", runs.GPU_ENGINES)
+def test_a_run_on_a_gpu_goes_on(name, tmp_path):
+    resume_engine(name, tmp_path)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(("name", "stage"), [("stage0", 3), ("stage2-groups", 3), ("stage3-groups", 2)])

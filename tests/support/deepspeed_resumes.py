@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 
 from tests.support.llamas import llama
 
-ARCHIVE = Path(__file__).parents[1] / "fixtures/deepspeed-checkpoints/checkpoints.tar.xz"
+ARCHIVES = Path(__file__).parents[1] / "fixtures/deepspeed-checkpoints"
 SAVED, STEPS, BATCH = 3, 6, 6
 ADAM = {"type": "AdamW", "params": {"lr": 1e-2, "eps": 1e-3, "weight_decay": 0.1}}
 DECAY = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 2, "total_num_steps": 9, "warmup_max_lr": 2e-2}}
@@ -28,16 +28,20 @@ FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "loss_scale_window":
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 
 
+def archive_of(name):
+    return ARCHIVES / ("checkpoints-cuda.tar.xz" if name in GPU_ENGINES else "checkpoints.tar.xz")
+
+
 @functools.cache
-def _archived():
-    with tarfile.open(ARCHIVE) as archive:
+def _contents(path):
+    with tarfile.open(path) as archive:
         return {member.name: archive.extractfile(member).read() for member in archive}
 
 
 def unpacked(name, parent):
     """The folder that DeepSpeed saved. With several ranks, all call it."""
     if not dist.is_initialized() or dist.get_rank() == 0:
-        for path, content in _archived().items():
+        for path, content in _contents(archive_of(name)).items():
             if path.startswith(f"{name}/"):
                 (parent / path).parent.mkdir(parents=True, exist_ok=True)
                 (parent / path).write_bytes(content)
@@ -48,7 +52,7 @@ def unpacked(name, parent):
 
 def recorded(name):
     """What DeepSpeed had when it saved, and at the end."""
-    return torch.load(io.BytesIO(_archived()[f"{name}.pt"]))
+    return torch.load(io.BytesIO(_contents(archive_of(name))[f"{name}.pt"]), map_location="cpu")
 
 
 class Net(nn.Module):
@@ -119,10 +123,12 @@ ENGINES = {
     "stage3-offload": (3, {"zero": OFFLOAD | {"offload_param": {"device": "cpu"}}}),
     "stage3-no-frozen": (3, {}),
 }
+# These ran on a GPU, with DeepSpeed's FusedAdam.
+GPU_ENGINES = {f"stage{stage}-bf16-cuda": (stage, BF16) for stage in (1, 2, 3)}
 
 
 def engine_for(deepspeed, name, seed=0, stage=None):
-    saved_stage, keys = ENGINES[name]
+    saved_stage, keys = (ENGINES | GPU_ENGINES)[name]
     keys, model = {"optimizer": ADAM, "scheduler": DECAY} | keys, Net(seed)
     optimizer = keys.pop("optimizer")(model) if callable(keys["optimizer"]) else None
     settings = config(
