@@ -15,7 +15,7 @@ from torch.nn.utils import clip_grad_norm_
 
 import zero_core
 from tests.support.checkpoint_cases import Normed, snapshot, train, trained
-from tests.support.harness import Run, Tower, adamw, assert_same, compare, settings_for
+from tests.support.harness import Run, Tower, adamw, assert_same, compare, settings_for, started
 from tests.support.llamas import llama, lm_loss
 from tests.support.loops import LOOPS, NAMES
 from tests.support.optimizer_cases import MAKERS
@@ -103,6 +103,10 @@ def test_loop_with_one_rank_asleep_after_each_backward_and_step(stage, name):
         compare(LOOPS[name], stage)
 
 
+def state_of_head(engine, optimizer):
+    return optimizer.state[engine.model.head.weight]["exp_avg_sq"]
+
+
 USES = {
     "a read": lambda engine, optimizer, folder: engine.model.head.weight.sum(),
     "a read past Python": lambda engine, optimizer, folder: torch.tensor(engine.model.head.weight),
@@ -112,6 +116,7 @@ USES = {
     "a cast": lambda engine, optimizer, folder: engine.model.double().float().state_dict(),
     "a save and a load": lambda engine, optimizer, folder: (engine.save(folder).result(), engine.load(folder)),
     "the optimizer's load": lambda engine, optimizer, folder: optimizer.load_state_dict(optimizer.state_dict()),
+    "an edit of its state": lambda engine, optimizer, folder: state_of_head(engine, optimizer).sqrt_() * 1,
 }
 
 
@@ -134,6 +139,25 @@ def test_the_next_use_wakes_it(use, stage, tmp_path):
     with sleeping_here(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "To copy construct")
         assert_same(result(sleeps=True), result(sleeps=False), 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_arithmetic_on_gradients_wakes_it_since_the_cpu_would_round_otherwise(stage):
+    run, model, optimizer = started(stage, offload_optimizer=False, offload_params=False)
+    engine = run.engines[model]
+    for use, wakes in (
+        (lambda: clip_grad_norm_(model.parameters(), 0.1), True),
+        (lambda: model.head.weight.grad.div_(3), True),
+        (lambda: model.head.weight.grad * 1, False),
+        (lambda: optimizer.zero_grad(set_to_none=False), False),
+    ):
+        run.loss(model).backward()
+        with sleeping_here():
+            engine.sleep()
+        use()
+        assert is_asleep(engine) != wakes
+        engine.barrier()
 
 
 @pytest.mark.ranks(2)

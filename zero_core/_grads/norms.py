@@ -18,6 +18,7 @@ from .._base.errors import ZeroError, announce
 from .._comm.communicator import Communicator
 from .._comm.coordinator import Coordinator
 from .._comm.requests import Phase
+from .._params import sleeping
 from .._params.model_params import ModelParams
 from .._params.param import PARAMS, ZeroParam
 from .dot_grad import live_shard
@@ -134,6 +135,7 @@ class GradNorms:
         """Sets each shard's `norm` to that of its whole gradient, and returns them all. All ranks call it."""
         if not shards:
             return None
+        sleeping.wake(shards)
         tensors, factors = zip(*[shard.for_norm(order) for shard in shards])
         norms = zero_kernels.norms(tensors, factors, order).to(shards[0].device)
         if self._comm.shards.world > 1:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._base import torch_tensors
 from .._base.torch_tensors import tree_leaves, tree_map_only
+from .._params import sleeping
 from .local_shard import GradShard, Norm
 from .sharded_tensor import ShardedTensor, edit_signature, run_on_copies, settled
 
@@ -113,6 +114,7 @@ def _elementwise(op: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(shard, GradShard) and _is_contribution(op, shard, args, kwargs):
         return target
     settled([target], for_edit=True)
+    sleeping.wake([shard])
     operands = tree_leaves((args, kwargs))
     if any(isinstance(operand, Tensor) and operand.layout != torch.strided for operand in operands):
         return NotImplemented

@@ -1,7 +1,8 @@
 """Moves all of a model's state to CPU memory and back, so that something else can have the GPU in between.
 
 Each rank moves its own, without communication, and whatever needs the GPU calls `ModelParams.wake` first. Reads of
-gradients, optimizer state and masters do not, since offloading has taught them to take CPU memory.
+gradients, optimizer state and masters do not, since offloading has taught them to take CPU memory. Norms and edits do,
+because the CPU rounds differently.
 """
 
 import functools
@@ -156,8 +157,9 @@ class Sleep:
 
     def _put_shard(self, shard: LocalShard) -> None:
         if shard.local is not None:  # Even an empty one is a view, and keeps its bucket's memory alive.
-            move_shard(shard, self._to_cpu(shard.local), offloaded=True)
-            self._to_undo.append(functools.partial(_wake_shard, shard))
+            SLEEPING[id(shard)] = sleeper = SleepingTensor(shard, self._to_cpu(shard.local), self.end)
+            move_shard(shard, sleeper.values, offloaded=True)
+            self._to_undo.append(functools.partial(_wake_shard, sleeper))
 
     # Tensors that are in no bucket
 
@@ -193,9 +195,11 @@ def move_shard(shard: LocalShard, local: Tensor | None, offloaded: bool) -> None
         shard.offloaded = offloaded
 
 
-def _wake_shard(shard: LocalShard) -> None:
-    """It may have been zeroed or edited since."""
+def _wake_shard(sleeper: SleepingTensor) -> None:
+    """It may have been zeroed or written to since."""
+    shard = sleeper.param
     move_shard(shard, None if shard.local is None else _to_device(shard.local, shard.device), offloaded=False)
+    del SLEEPING[id(shard)]
 
 
 def _optimizer_state(zparam: ZeroParam) -> list[Tensor]:

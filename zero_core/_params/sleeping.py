@@ -1,4 +1,4 @@
-"""The tensors of sleeping models. Each has a stand-in, as at stage 3, and its first use wakes its model."""
+"""The tensors of sleeping models. A weight has a stand-in, as at stage 3, and its first use wakes its model."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -10,7 +10,7 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class SleepingTensor:
-    param: Tensor  # a parameter, or a buffer or the like
+    param: Any  # a parameter, a buffer or the like, or the `LocalShard` of a gradient or of optimizer state
     values: Tensor  # in CPU memory
     wake: Callable[[], None]
 
