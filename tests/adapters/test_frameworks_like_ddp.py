@@ -41,6 +41,12 @@ def rows(count, seed=1):
     return torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(seed))
 
 
+def wait_for_ddp_to_start():
+    """Lightning builds DDP on a side stream. There its copy of rank 0's buffers can undo the first forward's update."""
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
 # Each of these trains a Net for two epochs and calls `after_epoch(model)` on every rank. `model` is the framework's
 # wrapper, if it has one. They return the optimizer. A stage of None gives the framework's DDP.
 
@@ -71,6 +77,7 @@ def with_fabric(stage, net, after_epoch, folder, bf16=False, **switch):
     fabric = lightning.Fabric(strategy=strategy, precision=precision, **lightning_runs.cluster("lightning.fabric"))
     fabric.launch()
     model, optimizer = fabric.setup(net, adamw(net.parameters()))
+    wait_for_ddp_to_start()
     loader = fabric.setup_dataloaders(DataLoader(rows(24), 4))
     for _ in range(2):
         for x in loader:
@@ -86,6 +93,9 @@ class Lit(lightning.LightningModule):
     def __init__(self, net):
         super().__init__()
         self.net = net
+
+    def on_train_start(self):
+        wait_for_ddp_to_start()
 
     def training_step(self, x):
         return self.net(x)["loss"]

@@ -160,7 +160,8 @@ def test_configure_model_equals_ddp(tmp_path):
             self.net = None
 
         def configure_model(self):
-            self.net = self.net or Tower()
+            with torch.device("cpu"):  # as stage 3 does anyway, so that DDP too draws from the CPU's generator
+                self.net = self.net or Tower()
 
     expected = outcome(*fitted(DDP, Late))
     with everything_counts():

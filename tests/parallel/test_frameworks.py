@@ -117,7 +117,7 @@ def test_the_trainer_with_a_tp_plan_equals_one_process_and_resumes_without_it(st
     if dist.get_rank() == 0:
         tp.llama(vocab_size=38).save_pretrained(tmp_path / "base")
     dist.barrier()
-    rows = [row for step in range(STEPS) for batch in range(2) for row in tp.tokens(step, batch)]
+    rows = [row for step in range(STEPS) for batch in range(2) for row in tp.tokens(step, batch).cpu()]
 
     def train(model, per_device, resume=None):
         reset()
@@ -139,7 +139,7 @@ def test_the_trainer_with_a_tp_plan_equals_one_process_and_resumes_without_it(st
     load = transformers.AutoModelForCausalLM.from_pretrained
     plain = load(tmp_path / "base")
     optimizer = torch.optim.AdamW(plain.parameters(), 0.02, eps=0.01, weight_decay=0)
-    for x in torch.stack(rows).cpu().chunk(STEPS):
+    for x in torch.stack(rows).chunk(STEPS):
         plain(x, labels=x).loss.backward()
         clip_grad_norm_(plain.parameters(), 0.5)
         optimizer.step()
@@ -152,7 +152,7 @@ def test_the_trainer_with_a_tp_plan_equals_one_process_and_resumes_without_it(st
 
     if batches() > 1:
         with pytest.raises(ZeroError, match="left for plain-zero to average"):
-            split().train()(rows[0][None])
+            split().train()(rows[0][None].to(DEVICE))
     per_device, halfway = 4 // batches(), str(tmp_path / f"out{4 // batches()}" / "checkpoint-2")
     assert_same(train(split(), per_device), expected, TOLERANCE)
     assert_same(train(load(tmp_path / "base"), per_device // 2, halfway), expected, TOLERANCE)
