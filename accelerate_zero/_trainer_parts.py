@@ -124,6 +124,10 @@ class ShardedTrainer(Base):
             sizes = args.per_device_train_batch_size, args.gradient_accumulation_steps, batches
             _deepspeed_plugins.fill_in_batch_sizes(plugin, *sizes)
 
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """torch's clip takes our mix of DTensors and plain tensors. In 5.17 the Trainer's own counts replicas twice."""
+        return False
+
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
         """Sharding moves it, bucket by bucket. Below stage 3 it fits, and some trainers run it before that."""
         if adapter.engine_of(model) is not None:

@@ -108,9 +108,9 @@ def test_sizes_that_do_not_fit_are_refused():
     reset()
 
 
-@TWO_BY_TWO
+# transformers 5.17 cannot load with both tp_size and fsdp_size.
+@pytest.mark.ranks(*[2, 4] if hasattr(transformers.DistributedConfig, "dp_size") else [2])
 @STAGES
-@pytest.mark.skipif(not hasattr(transformers, "DistributedConfig"), reason="its tp_plan has no DTensors")
 @pytest.mark.sampled(slice(-1, None))
 def test_the_trainer_with_a_tp_plan_equals_one_process_and_resumes_without_it(stage, tmp_path):
     forget_leftover_models()
