@@ -6,12 +6,12 @@ import pytest
 
 from tests.support.harness import Run, Tower, compare, settings_for
 from tests.support.loops import LOOPS, NAMES
-from zero_core._base import torch_modules
+from zero_core._base import torch_compile
 from zero_core._storage.gather_buffers import GatherBuffers
 
 
 def under_graphs():
-    return mock.patch.object(torch_modules, "compiles_to_cuda_graphs", return_value=True)
+    return mock.patch.object(torch_compile, "compiles_to_cuda_graphs", return_value=True)
 
 
 def kept(engine):

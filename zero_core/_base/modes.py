@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 from torch.utils import _python_dispatch
 
 no_subclass_overrides = torch._C.DisableTorchFunctionSubclass
@@ -21,8 +22,8 @@ def profiled(name: str) -> contextlib.AbstractContextManager:
 class internal:
     """For the engine's own tensor work, wherever it interrupts the user's.
 
-    No autograd, autocast or inference tensors, no gathering on touch, and unseen by modes such as selective
-    checkpointing. Never run the user's code inside it.
+    No autograd, autocast or inference tensors, no gathering on touch, and unseen by torch.func and by modes such as
+    selective checkpointing. Never run the user's code inside it.
     """
 
     __slots__ = ("autocast", "functions", "grad", "rare")  # entered often, so it does as little as it can
@@ -30,8 +31,11 @@ class internal:
     def __enter__(self) -> None:
         self.functions, self.rare = no_torch_overrides(), None
         self.functions.__enter__()
-        if (inference := torch.is_inference_mode_enabled()) or torch._C._len_torch_dispatch_stack():
+        inference, transformed = torch.is_inference_mode_enabled(), torch._C._are_functorch_transforms_active()
+        if inference or transformed or torch._C._len_torch_dispatch_stack():
             self.rare = contextlib.ExitStack()
+            if transformed:
+                self.rare.enter_context(pyfunctorch.temporarily_clear_interpreter_stack())
             if inference:
                 self.rare.enter_context(torch.inference_mode(False))
             self.rare.enter_context(_python_dispatch._disable_current_modes())

@@ -1,4 +1,4 @@
-"""The private parts of nn.Module and torch.compile that the core relies on."""
+"""The private parts of nn.Module that the core relies on."""
 
 import sys
 from collections.abc import Callable, Collection, Iterable
@@ -6,7 +6,6 @@ from types import CodeType
 from typing import Any
 
 import torch
-import torch._dynamo
 from torch import Tensor, nn
 
 NormLayer = nn.modules.batchnorm._NormBase
@@ -55,31 +54,6 @@ def map_buffers(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
         for name, buffer in list(module._buffers.items()):
             if buffer is not None and converted.get(buffer, buffer) is not buffer:
                 module._buffers[name] = converted[buffer]
-
-
-def never_compiled(function: Callable) -> Callable:
-    """A graph break. Under `fullgraph=True` the error gives the reason."""
-    reason = (
-        "plain-zero gathers stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before shard()."
-    )
-    return torch.compiler.disable(function, reason=reason)
-
-
-def never_starts_a_graph(function: Callable) -> None:
-    """torch.compile may still trace through it. But a call from code that is not compiled runs as it is."""
-    skip = torch._dynamo.types.FrameAction.SKIP
-    strategy = torch._dynamo.types.FrameExecStrategy(skip, skip)
-    torch._C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, strategy)
-
-
-def compiles_to_cuda_graphs() -> bool:
-    """Whether this thread has run anything that was compiled with `mode="reduce-overhead"`, since the last reset."""
-    per_thread = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
-    return any(each.tree_manager for each in getattr(per_thread, "tree_manager_containers", {}).values())
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def load_state_dict(model: nn.Module, state: Any) -> None:

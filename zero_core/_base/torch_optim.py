@@ -9,8 +9,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim import optimizer as _optimizer
 
+from .torch_compile import never_compiled
+
 before_any_step = _optimizer.register_optimizer_step_pre_hook
 after_any_step = _optimizer.register_optimizer_step_post_hook
+runs_eagerly = never_compiled("plain-zero's step communicates. Leave it out of a function that has fullgraph=True.")
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
@@ -53,6 +56,7 @@ def steps_in_backward(param: Tensor) -> bool:
 
 def replace_step(optimizer: Optimizer, step: Callable) -> contextlib.ExitStack:
     """Makes `step(...)` the optimizer's step, also for schedulers made before or after. Returns the undo."""
+    step = runs_eagerly(step)
 
     def function(self: Any, *args: Any, **kwargs: Any) -> Any:
         self._opt_called = True

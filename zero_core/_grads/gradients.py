@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._base.modes import internal
+from .._base.torch_compile import refuse_compiled_autograd
 from .._base.torch_tensors import grad_of
 from .._comm.coordinator import Coordinator
 from .._comm.messages import set_bits
@@ -86,6 +87,7 @@ class Gradients:
 
     def _at_start_of_backward(self) -> None:
         refuse_capture("the backward")
+        refuse_compiled_autograd()
         self._apply_postponed()
 
     def _at_end_of_backward(self) -> None:

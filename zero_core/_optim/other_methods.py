@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from .._base import torch_modules
+from .._base import torch_modules, torch_optim
 from .._base.modes import internal
 from .._base.torch_tensors import tree_map_only
 from .._params.exact import exact_values
@@ -54,7 +54,7 @@ def _on_masters(method: Callable) -> Callable:
         finally:
             _running.pop().write_back()
 
-    return run
+    return torch_optim.runs_eagerly(run)
 
 
 class _OnMasters(TorchFunctionMode):

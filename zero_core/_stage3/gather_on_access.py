@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._base import torch_autograd, torch_modules, torch_tensors
+from .._base import torch_autograd, torch_compile, torch_tensors
 from .._base.errors import ZeroError
 from .._base.modes import internal, no_subclass_overrides
 from .._base.torch_tensors import tree_leaves, tree_map_only
@@ -38,6 +38,10 @@ _AUTOCAST_DOWN = {
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(torch.matmul, torch.mm, torch.addmm, torch.bmm, Tensor.matmul, Tensor.__matmul__),
 }
+
+breaks_graph = torch_compile.never_compiled(
+    "plain-zero gathers stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before shard()."
+)
 
 
 class Unsharder(Protocol):
@@ -67,7 +71,7 @@ class GatherOnAccess:
             return super().grad  # type: ignore[misc]
 
     @grad.setter
-    @torch_modules.never_compiled
+    @breaks_graph
     def grad(self, value: Any) -> None:
         with no_subclass_overrides():
             super(GatherOnAccess, type(self)).grad.__set__(self, value)  # type: ignore[misc]
@@ -113,7 +117,7 @@ def _unsharder(zparam: ZeroParam) -> Unsharder:
     return zparam.home.kind.unit.manager
 
 
-@torch_modules.never_compiled
+@breaks_graph
 def _access(func: Callable, args: tuple, kwargs: dict) -> Any:
     if func in (torch.autograd.grad, torch.autograd.backward):
         return differentiate(func, args, kwargs, GatherOnAccess)

@@ -8,19 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base import torch_modules
+from .._base import torch_compile
 from .._base.errors import warn_once
 from .._hooks import Hook
 from .._params.param import PARAMS
 from ..config import ZeroConfig
+from .gather_on_access import breaks_graph
 from .saved_tensors import SavedTensorHooks
 from .units import find_units
 from .unshard_manager import Unit, UnshardManager
 
 _STATE_DICT_SHARE = 0.25  # of a device's memory, which a `state_dict()` may keep gathered
-
-# In a stage-3 model that is compiled whole, each hook would be compiled anew, until Dynamo gave up with a warning.
-torch_modules.never_starts_a_graph(Hook.__call__)
 
 
 def install(model: nn.Module, config: ZeroConfig, manager: UnshardManager, undo: contextlib.ExitStack) -> None:
@@ -52,15 +50,15 @@ def _units_of(module: nn.Module, recurse: bool) -> list[Unit]:
     return list(dict.fromkeys(filter(None, units)))
 
 
-@torch_modules.never_compiled
+@breaks_graph
 def _enter(manager: UnshardManager, units: list[Unit], module: nn.Module, args: tuple) -> None:
     # Autocast makes 16-bit copies of fp32 weights for backward to keep, and only `GatherOnAccess` sees it do so.
     buckets = units[0].buckets if units else []
     under_autocast = bool(buckets) and torch.is_autocast_enabled(buckets[0].kind.device.type)
-    manager.enter(module, units, leave_fp32_released=under_autocast and not torch_modules.is_compiled(module))
+    manager.enter(module, units, leave_fp32_released=under_autocast and not torch_compile.is_compiled(module))
 
 
-@torch_modules.never_compiled
+@breaks_graph
 def _exit(manager: UnshardManager, module: nn.Module, args: tuple, output: Any) -> None:
     manager.exit(module)
 
@@ -82,7 +80,7 @@ class _Generate:
         return functools.partial, (type(self._module).generate, self._module)  # type: ignore[attr-defined]
 
 
-@torch_modules.never_compiled
+@breaks_graph
 def _release_stashed_weight(hooks: SavedTensorHooks, module: nn.Module, args: tuple, output: Any) -> None:
     """The 4-bit layer of bitsandbytes keeps its weight in `ctx.tensors`, where no saved-tensor hook sees it."""
     node = getattr(output, "grad_fn", None)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._base import torch_autograd, torch_modules, torch_tensors
+from .._base import torch_autograd, torch_compile, torch_tensors
 from .._base.modes import internal
 from .._base.torch_autograd import in_backward
 from .._comm.coordinator import Coordinator
@@ -81,7 +81,7 @@ class UnshardManager:
             self._kept.clear()
             if not self._scopes and not in_backward():
                 self.end_pass()
-                if not torch_modules.compiles_to_cuda_graphs():
+                if not torch_compile.compiles_to_cuda_graphs():
                     self.free_buffers()
                 elif self._buffers is None:
                     self._buffers = PerDevice(GatherBuffers)
