@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import zero_core
 from tests.support.harness import Tower, adamw, compare, started
+from tests.support.probes import forget_leftover_models
 from tests.support.ranks import DEVICE
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs ZERO_TEST_DEVICE=cuda and a GPU")
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs ZERO_TEST_DEVICE
 @pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_bf16_step_never_waits_for_the_device(stage):
+    forget_leftover_models()  # A step may look at their frozen weights.
     model, x = Tower(4, 512).cuda(), torch.ones(8, 512, device="cuda")
     optimizer = adamw(model.parameters())
     zero_core.shard(model, optimizer, stage=stage, param_dtype=torch.bfloat16, bucket_mb=1)

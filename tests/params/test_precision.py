@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import zero_core
-from tests.support.harness import WIDTH, Block, Run, Tower, assert_same, compare, settings_for
+from tests.support.harness import WIDTH, Block, Run, Tower, adamw, assert_same, compare, settings_for
 from tests.support.precision_cases import (
     check_casting_loses_nothing,
     check_fp32_adapters_on_a_narrow_base,
@@ -17,7 +17,9 @@ from tests.support.precision_cases import (
     check_sums_are_fp32,
     four_bit_tower,
 )
+from tests.support.probes import warnings_of
 from tests.support.ranks import DEVICE
+from zero_core._base.errors import warn_once
 
 STAGES = pytest.mark.parametrize("stage", [1, 2, 3])
 
@@ -137,3 +139,38 @@ def test_quantised_weights_are_rank_0s_and_never_cast(stage):
     engine.detach()
     x = torch.ones(2, 64, device=DEVICE)
     assert_same(model(x), first(x), 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("teacher_is", ["frozen", "left out of the optimizer", "a model of its own"])
+def test_a_moving_average_in_16_bits_is_warned_of_and_float_cures_it(teacher_is, stage):
+    def train(cure):
+        torch.manual_seed(0)
+        run = Run(settings_for(stage, param_dtype=torch.bfloat16))
+        student, teacher, loaded_once = (nn.Linear(WIDTH, WIDTH).to(DEVICE) for _ in range(3))
+        teacher.requires_grad_(teacher_is == "left out of the optimizer")
+        loaded_once.requires_grad_(False)
+        expected, optimizer = teacher.weight.detach().clone(), adamw(student.parameters())
+        is_apart = teacher_is == "a model of its own"
+        run.shard(nn.ModuleList([student, loaded_once, *[teacher] * (not is_apart)]), optimizer)
+        if is_apart:
+            run.shard(teacher)
+        if cure:
+            teacher.float()
+        for step in range(64):
+            student(run.batch().bfloat16()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 20:
+                loaded_once.load_state_dict(student.state_dict())
+            teacher.weight.data.mul_(0.999).add_(student.weight.data, alpha=0.001)
+            expected.mul_(0.999).add_(student.weight.data, alpha=0.001)
+        errors.append((teacher.weight.data - expected).abs().max().item())
+
+    errors = []
+    warn_once.cache_clear()
+    assert not warnings_of(lambda: train(cure=True))
+    (warning,) = warnings_of(lambda: train(cure=False))
+    assert "keeps writing to " in warning and "1.weight" not in warning and "Call .float()" in warning
+    assert errors[0] == 0 and errors[1] > 0.01

@@ -16,7 +16,7 @@ from .._grads.gradients import Gradients
 from .._grads.local_shard import GradShard
 from .._params import buffers
 from .._params.exact import Assignments
-from .._params.model_params import ModelParams
+from .._params.model_params import ModelParams, attached_models
 from .._params.param import ParamState, ZeroParam
 from .._stage3.unshard_manager import UnshardManager
 from .._storage import disk
@@ -110,6 +110,8 @@ class StepAgreement:
                 grads = [None] * len(grads)
             self._broadcast_buffers(notes)
             assignments = self._take_in_writes(zparams, {key for note in notes if note for key in note.diverged})
+            for model in attached_models():
+                model.lost_updates.count_step(model.zparams, model.optimizers)
             work: Work = {}
             for (group, zparam), grad in zip(members, grads):
                 # A replicated optimizer may use parameters that have no gradient, as in a sum over all of them.

@@ -15,6 +15,7 @@ from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
 from .buffers import BufferBroadcast
 from .late_masters import LateMasters
+from .lost_updates import LostUpdates
 from .module_tree import ModuleTree
 from .param import PARAMS, ZeroParam
 from .split import Split
@@ -51,6 +52,7 @@ class ModelParams:
         self.gradient_factor: Callable[[], float] | None = None  # an adapter's, asked for each gradient that arrives
         self.on_wake: Callable[[], None] | None = None  # `Sleep.end`, while the model sleeps
         self.late_masters = LateMasters()
+        self.lost_updates = LostUpdates()
         self.buffers: BufferBroadcast | None = None
         self.no_sync = False
         self.scanned = False  # by a forward, since the last backward or step
