@@ -260,3 +260,13 @@ def test_a_model_that_was_sharded_to_precompute_resumes_bit_identically_in_bf16(
         trainer.train(checkpoint)
         results.append(trainer.model.state_dict())
     assert_same(*results, 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_checkpoint_of_a_mixed_precision_run_loads_in_fp32(stage, tmp_path):
+    model = new_model()
+    trainer_for(ZeroPlugin(stage), model, tmp_path, bf16=True, max_steps=1, save_steps=1, eval_strategy="no").train()
+    dist.barrier()
+    assert_same(type(model).from_pretrained(tmp_path / "checkpoint-1").state_dict(), model.state_dict(), 0)
+    reset()

@@ -26,7 +26,7 @@ from .._stage3 import module_hooks
 from .._stage3.units import takes_hooks
 from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
-from . import dtensors, meta_init, precision_hooks, save_pretrained
+from . import dtensors, meta_init, precision_hooks, save_pretrained, saved_dtype
 from .auto_offload import AutoOffload
 from .memory import Memory, measure
 from .placement import Placer
@@ -242,6 +242,8 @@ class ShardedModel:
         self._hooks.close()
         dtensors.install(model, self._hooks)
         precision_hooks.install(model, self._comm.groups, self._hooks)
+        if model.config.param_dtype is not None:
+            saved_dtype.install()
         if model.config.stage == 3:
             save_pretrained.install()
             module_hooks.install(root, model.config, self._unshard, self._hooks)
