@@ -177,3 +177,13 @@ def test_a_clip_over_parameters_outside_the_model_names_the_fix():
             run.loss(outer).backward()
             nn.utils.clip_grad_norm_(outer.parameters(), 0.001)
             optimizer.step()
+
+
+@pytest.mark.ranks(2)
+def test_a_trainable_parameter_that_ddp_would_leave_to_each_rank_is_refused():
+    model = Tower().to(DEVICE)
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["head.bias"])
+    with pytest.raises(ZeroError, match=r"head.bias is in _ddp_params_and_buffers_to_ignore.*do not shard"):
+        shard(model)
+    model.head.bias.requires_grad_(False)
+    assert shard(model).attached

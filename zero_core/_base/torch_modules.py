@@ -35,6 +35,11 @@ def child_slots(module: nn.Module) -> Collection[nn.Module | None]:
     return module._modules.values()
 
 
+def ignored_by_ddp(model: nn.Module) -> set[str]:
+    """The names of the parameters and buffers that DDP would leave to each rank."""
+    return set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+
+
 def own_tensors(module: nn.Module) -> Iterable[Tensor]:
     return [t for t in (*module._parameters.values(), *module._buffers.values()) if t is not None]
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .._base import torch_optim, torch_tensors
+from .._base import torch_modules, torch_optim, torch_tensors
 from .._base.errors import ZeroError, warn_once
 from .._comm.communicator import Communicator
 from .._optim.agreement import steps_in_backward_refusal
@@ -51,6 +51,17 @@ def check_dtensors(model: nn.Module, config: ZeroConfig, comm: Communicator) -> 
             "this model has no DTensors, so it is taken to be the same along the mesh's other dimensions, and starts "
             'from rank 0\'s values. If you split it by hand, pass process_group=mesh["dp"].get_group() instead.'
         )
+
+
+def check_ignored_by_ddp(model: nn.Module, comm: Communicator) -> None:
+    ignored = torch_modules.ignored_by_ddp(model) if comm.world > 1 else ()
+    for name, param in model.named_parameters() if ignored else ():
+        if name in ignored and param.requires_grad:
+            raise ZeroError(
+                f"{name} is in _ddp_params_and_buffers_to_ignore, so under DDP each rank would train its own, but "
+                "plain-zero makes one of them all. Put it into a module and an optimizer that you do not shard, or "
+                "take it off that list."
+            )
 
 
 def is_unusual(param: Tensor) -> bool:

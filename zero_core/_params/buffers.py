@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from .._base import torch_tensors
+from .._base import torch_modules, torch_tensors
 from .._comm.communicator import Communicator
 
 _SMALL = 2**20  # bytes
@@ -19,7 +19,7 @@ class BufferBroadcast:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+        ignored = torch_modules.ignored_by_ddp(model)
         self._places: dict[str, tuple[nn.Module, str]] = {}
         for prefix, module in model.named_modules():
             for name, _ in module.named_buffers(recurse=False):
