@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -264,3 +265,18 @@ def test_no_read_of_a_released_weight_finds_its_stand_in():
         run.train(model, optimizer, 3, loss=lambda _: run.loss(model) + penalty(model.head.weight))
 
     compare(program, 3)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_load_that_swaps_the_tensors_leaves_them_hooked(stage):
+    def program(run):
+        model, optimizer = run.start()
+        for _ in range(2):
+            with mock.patch.object(torch.__future__, "_swap_module_params_on_conversion", True):
+                model.load_state_dict({name: value * 0.9 for name, value in model.state_dict().items()})
+            run.backward(run.loss(model))
+            run.note(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+            run.step(optimizer)
+
+    compare(program, stage)

@@ -240,11 +240,18 @@ def test_the_hooks_of_a_model_that_is_compiled_whole_are_not_compiled_one_by_one
 @pytest.mark.ranks(2)
 def test_what_cannot_compile_says_so():
     model = Tower().to(DEVICE)
-    zero_core.shard(model, **settings_for(3))
+    engine = zero_core.shard(model, **settings_for(3))
     torch.compiler.reset()
     with pytest.raises(Exception, match="fullgraph") as caught:
         torch.compile(model, backend="eager", fullgraph=True)(torch.ones(WIDTH, device=DEVICE))
     assert "wrap each block in torch.compile before shard()" in "".join(traceback.format_exception(caught.value))
+
+    of_weight = torch.compile(lambda weight: weight.t().sum(), backend="eager", fullgraph=True)
+    with pytest.raises(Exception, match="fullgraph") as caught:
+        of_weight(model.head.weight)
+    assert "inside engine.gathered()" in "".join(traceback.format_exception(caught.value))
+    with engine.gathered():
+        assert of_weight(model.head.weight) == model.head.weight.t().sum()
 
 
 # Starting from the meta device

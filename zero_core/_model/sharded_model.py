@@ -277,6 +277,8 @@ class ShardedModel:
             optimizer.recover()
         model.tree.look_for_unannounced()
         self._scan_and_cast()
+        for zparam in model.zparams:
+            zparam.hook_again_if_swapped()
         model.scanned = True
 
     def _scan_and_cast(self) -> None:

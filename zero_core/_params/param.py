@@ -117,6 +117,11 @@ class ZeroParam:
         if self.split is not None:
             self.split.hook_autograd(functools.partial(_on_split_gradient, id(self.public)), HOOKED)
 
+    def hook_again_if_swapped(self) -> None:
+        """`torch.utils.swap_tensors` leaves the hook on the old tensor, also where the memory stays the same."""
+        if self._node is not None and self._node.variable is not self.param:
+            self.hook_autograd()
+
     def forget(self) -> None:
         """Takes the engine out of autograd again."""
         self._node = None

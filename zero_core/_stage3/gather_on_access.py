@@ -40,7 +40,8 @@ _AUTOCAST_DOWN = {
 }
 
 breaks_graph = torch_compile.never_compiled(
-    "plain-zero gathers stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before shard()."
+    "plain-zero gathers stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before shard(), "
+    "or make the call inside engine.gathered()."
 )
 
 
@@ -59,7 +60,7 @@ class GatherOnAccess:
 
     @classmethod
     def __torch_function__(cls, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func in METADATA:
+        if not torch.compiler.is_dynamo_compiling() and func in METADATA:  # Dynamo cannot search that set.
             with no_subclass_overrides():
                 return func(*args, **(kwargs or {}))
         return _access(func, args, kwargs or {})
