@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -113,3 +114,9 @@ def test_the_next_run_clears_a_killed_runs_files_and_nothing_else(tmp_path):
     assert all((folder / "0.tensor").exists() for folder in (its_folder, of_another_machine, users))
     alive.communicate()
     assert not its_folder.exists()
+
+
+def test_writes_that_fail_at_the_same_time_are_one_error():
+    with mock.patch.object(disk.log, "error", lambda *_: time.sleep(0.05)), ThreadPoolExecutor(3) as threads:
+        list(threads.map(disk.defer, [OSError("full")] * 3))
+    assert [disk.take_error(), disk.take_error()] == ["full", None]

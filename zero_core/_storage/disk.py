@@ -57,6 +57,7 @@ _pools_lock = threading.Lock()
 _writers = ThreadPoolExecutor(BUFFERS, "plain_zero_disk")
 _under_way: set[Future] = set()
 _deferred: list[str] = []
+_deferred_lock = threading.Lock()
 
 
 def _pool(device: torch.device) -> _Pool:
@@ -180,9 +181,10 @@ def wait_for_all() -> None:
 
 
 def defer(error: Exception) -> None:
-    if not _deferred:  # One failure tends to bring many.
-        log.error("plain-zero: %s", error)
-        _deferred.append(str(error))
+    with _deferred_lock:  # One failure tends to bring many, on several threads at once.
+        if not _deferred:
+            log.error("plain-zero: %s", error)
+            _deferred.append(str(error))
 
 
 def take_error() -> str | None:
