@@ -16,8 +16,8 @@ ACCELERATOR = """
 _models _optimizers _schedulers _dataloaders _custom_objects _save_model_state_pre_hook _load_model_state_pre_hook
 """.split()  # These exist only once an Accelerator does.
 TRAINER = """
-_has_mixed_mesh_grads _load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _move_model_to_device
-_save _save_optimizer_and_scheduler create_accelerator_and_postprocess
+_load_best_model _load_from_checkpoint _load_optimizer_and_scheduler _move_model_to_device _save
+_save_optimizer_and_scheduler create_accelerator_and_postprocess
 """.split()
 
 
