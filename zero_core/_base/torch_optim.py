@@ -56,11 +56,14 @@ def steps_in_backward(param: Tensor) -> bool:
 
 def replace_step(optimizer: Optimizer, step: Callable) -> contextlib.ExitStack:
     """Makes `step(...)` the optimizer's step, also for schedulers made before or after. Returns the undo."""
-    step = runs_eagerly(step)
 
-    def function(self: Any, *args: Any, **kwargs: Any) -> Any:
+    @runs_eagerly
+    def counted(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._opt_called = True
         return step(*args, **kwargs)
+
+    def function(self: Any, *args: Any, **kwargs: Any) -> Any:  # `torch.compile(optimizer.step)` unwraps this one.
+        return counted(self, *args, **kwargs)
 
     function._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
     # GradScaler must unscale and skip by itself: an optimizer that does so inside would see only its own slices.
