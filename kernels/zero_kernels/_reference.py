@@ -64,7 +64,7 @@ def adam_(segments: Sequence[AdamSegment]) -> None:
 
 def norms(tensors: Sequence[torch.Tensor], factors: Sequence[torch.Tensor | None], order: float) -> torch.Tensor:
     tensors = [t if t.numel() else t.new_zeros(1) for t in tensors]  # the maximum of nothing is an error in torch
-    if all(factor is None for factor in factors):
+    if all([factor is None for factor in factors]):
         wide = torch.promote_types(tensors[0].dtype, torch.float32)
         return torch.stack(torch._foreach_norm(tensors, order, dtype=wide))
     return torch.stack([torch.linalg.vector_norm(_scaled(t, f), order) for t, f in zip(tensors, factors)])

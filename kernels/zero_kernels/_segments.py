@@ -69,7 +69,8 @@ def adam_table(segments: Sequence[AdamSegment], block: int) -> tuple[array, int,
     """`address_table` of the five tensors, with ten fp32 settings in the spare words."""
     masters, weights, grads, factors, exp_avgs, exp_avg_sqs, settings, blanks = zip(*segments)
     words, blocks, aligned = address_table((masters, weights, grads, exp_avgs, exp_avg_sqs), factors, block, spare=5)
-    packed = array("q", b"".join(map(_settings, settings, blanks)))
+    runs = itertools.groupby(zip(settings, blanks))  # usually one, and to compare is quicker than to hash
+    packed = array("q", b"".join([_settings(*key) * len(list(run)) for key, run in runs]))
     for place in range(5):
         words[8 + place :: 13] = packed[place::5]
     return words, blocks, aligned

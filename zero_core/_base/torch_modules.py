@@ -1,7 +1,9 @@
 """The private parts of nn.Module that the core relies on."""
 
+import itertools
+import operator
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
 
@@ -30,9 +32,10 @@ def _is_running(code: CodeType) -> bool:
     return frame is not None
 
 
-def child_slots(module: nn.Module) -> Collection[nn.Module | None]:
-    """Several times quicker than `children()`."""
-    return module._modules.values()
+def child_slots(modules: Iterable[nn.Module]) -> list[nn.Module | None]:
+    """The children of them all. This is several times quicker than `children()`."""
+    tables = map(operator.attrgetter("_modules"), modules)
+    return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), tables)))
 
 
 def ignored_by_ddp(model: nn.Module) -> set[str]:

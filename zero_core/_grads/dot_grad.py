@@ -18,9 +18,8 @@ def live_shard(zparam: ZeroParam) -> GradShard | None:
     grad = grad_of(zparam.param)
     if type(grad) is not ShardedTensor or not (zparam.trainable and grad.has_param_geometry):
         return None
-    shard = grad.shard
-    is_its_own = shard.layout is zparam.layout and type(shard) is GradShard and shard.param_id == id(zparam.param)
-    return shard if is_its_own else None
+    shard = grad.shard  # No two parameters have the same layout object, and each new bucket brings new ones.
+    return shard if shard.layout is zparam.layout and type(shard) is GradShard else None
 
 
 def whole_gradient(grad: Tensor) -> Tensor:

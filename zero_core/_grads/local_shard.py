@@ -81,10 +81,11 @@ class LocalShard:
         """Tells of a write. `signature` is the same on ranks that wrote alike."""
 
 
-class Norm(NamedTuple):
+class Norms(NamedTuple):
+    """Of the gradients that were measured together."""
+
     order: float
-    of_all: Tensor  # the norms that were taken together
-    position: int
+    of_all: Tensor
     of_wholes: Tensor  # the same over all slices, for parameters that tensor parallelism has split
 
 
@@ -110,7 +111,8 @@ class GradShard(LocalShard):
         "factor",
         "gradients",
         "history",
-        "norm",
+        "norm_index",
+        "norms",
         "offloaded",
         "param_id",
         "unsent",
@@ -130,7 +132,8 @@ class GradShard(LocalShard):
         self.param_id = param_id  # the id() of its parameter
         self.factor: Tensor | None = None  # unscaling and clipping, left for the update to apply
         self.unsent: Tensor | None = None  # a whole gradient of this rank's own that is yet to be reduced
-        self.norm: Norm | None = None  # of the whole gradient
+        self.norms: Norms | None = None  # They include that of the whole gradient,
+        self.norm_index = 0  # at this position.
         self.history = 0
         self.edits: tuple[tuple[int, Edit | None], ...] = ()  # since the last reduction; None if not repeatable
         self.contributed = False  # whether this rank has had a gradient of its own since the last zeroing
@@ -165,7 +168,7 @@ class GradShard(LocalShard):
         return self.unscaled(), self.factor
 
     def zero(self) -> None:
-        self.local = self.norm = self.factor = None
+        self.local = self.norms = self.factor = None
         self.offloaded = bool(self.offloaded)
         self.history = 0
         self.edits = ()
@@ -180,12 +183,10 @@ class GradShard(LocalShard):
     def reduced(self, serial: int) -> None:
         self.history = hash((self.history, self.edits[-1][0] if self.edits else 0, serial))
         self.edits = ()
-        self.norm = None
+        self.norms = None
 
     def edited(self, signature: str, edit: Edit | None) -> None:
-        self.norm = None
-        previous = self.edits[-1][0] if self.edits else 0
-        self.edits += ((hash((previous, zlib.crc32(signature.encode()))), edit),)
+        edited_alike([self], signature, edit)
 
     # Writes that would not reach it
 
@@ -206,6 +207,18 @@ class GradShard(LocalShard):
             "it by numpy(), cpu() or a view of another dtype. It does not share the shards' memory, so the write is "
             "lost. Write to param.grad itself, and zero with zero_grad()."
         )
+
+
+def edited_alike(shards: Sequence[GradShard], signature: str, edit: Edit | None) -> None:
+    """`edited` for many gradients. Neighbours that had the same edits before share the new list too."""
+    checksum = zlib.crc32(signature.encode())
+    before, after = None, None
+    for shard in shards:
+        if after is None or shard.edits is not before:
+            before = shard.edits
+            after = (*before, (hash((before[-1][0] if before else 0, checksum)), edit))
+        shard.edits = after
+        shard.norms = None
 
 
 class _Source(NamedTuple):

@@ -22,7 +22,7 @@ from .._params import sleeping
 from .._params.model_params import ModelParams
 from .._params.param import PARAMS, ZeroParam
 from .dot_grad import live_shard
-from .local_shard import Edit, GradShard, Norm
+from .local_shard import Edit, GradShard, Norms, edited_alike
 from .registry import ShardRegistry, history_digest
 
 _FACTORS = 8  # The last few are enough to tell that ranks clip differently.
@@ -112,7 +112,7 @@ class GradNorms:
         self.edit_sweep.visit(shards)
 
     def request(self, shards: list[GradShard], order: float) -> bool:
-        """Sets each shard's `norm`. False if one is no longer a parameter's gradient. One rank alone may ask."""
+        """Sets each shard's `norms`. False if one is no longer a parameter's gradient. One rank alone may ask."""
         if self._norm_sweep.starts_with(shards) and not _unmeasured(shards, order):
             # The wait may bring another rank's extra backward, which voids the norms that are known now.
             self._coordinator.wait_at(Phase.NORM, "taking the gradient norm")
@@ -132,7 +132,7 @@ class GradNorms:
         self.measure(_unmeasured(filter(None, shards), order), order)
 
     def measure(self, shards: Sequence[GradShard], order: float) -> Tensor | None:
-        """Sets each shard's `norm` to that of its whole gradient, and returns them all. All ranks call it."""
+        """Sets each shard's `norms`, which are of the whole gradients, and returns them. All ranks call it."""
         if not shards:
             return None
         sleeping.wake(shards)
@@ -141,8 +141,9 @@ class GradNorms:
         if self._comm.shards.world > 1:
             norms = torch.linalg.vector_norm(self._comm.shards.stack(norms), order, dim=0)
         of_wholes = norms if self._comm.slices is None else _over_slices(norms, shards, order, self._comm.slices)
-        for position, shard in enumerate(shards):
-            shard.norm = Norm(order, norms, position, of_wholes)
+        measured = Norms(order, norms, of_wholes)
+        for index, shard in enumerate(shards):
+            shard.norms, shard.norm_index = measured, index
         return of_wholes
 
     def scale(self, shards: list[GradShard], factor: Tensor) -> None:
@@ -160,8 +161,8 @@ class GradNorms:
             self.gpu_factors.append(factor)  # To read it now would stall the GPU, so the audit compares it later.
         is_fp64 = factor.dtype == torch.float64
         products: dict[tuple, tuple[Tensor, Tensor | None]] = {}
+        edited_alike(shards, signature, edit)
         for shard in shards:
-            shard.edited(signature, edit)
             if is_fp64 and shard.dtype == torch.float64:  # The kernels take only fp32 factors.
                 values = shard.values()
                 values.mul_(factor.to(values.device))
@@ -189,7 +190,7 @@ def _trainable(model: ModelParams) -> list[ZeroParam]:
 
 
 def _unmeasured(shards: Iterable[GradShard], order: float) -> list[GradShard]:
-    return [shard for shard in shards if shard.norm is None or shard.norm.order != order]
+    return [shard for shard in shards if shard.norms is None or shard.norms.order != order]
 
 
 class OverflowLog:

@@ -172,7 +172,7 @@ class GradReducer:
         if bucket.kind.offloaded:
             self._offloads[bucket.kind.device].add(bucket, mean, shards, first_dtype, noted)
             return
-        all_first = all(shard.local is None for shard in shards)  # Only then may views keep the whole buffer alive.
+        all_first = all([shard.local is None for shard in shards])  # Only then may views keep the whole buffer alive.
         if all_first:
             mean = mean.to(first_dtype)
         sums, addends = [], []

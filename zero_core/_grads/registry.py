@@ -115,7 +115,7 @@ class ShardRegistry:
                 for _, (op, args, kwargs) in edits:
                     getattr(torch.ops.aten, op)(shard.values(), *args, **kwargs)
                 shard.edits = tuple(edits)
-                shard.norm = None
+                shard.norms = None
 
 
 def history_digest(shards: Sequence[LocalShard | None]) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 from .._base import torch_tensors
 from .._base.torch_tensors import tree_leaves, tree_map_only
 from .._params import sleeping
-from .local_shard import GradShard, Norm
+from .local_shard import GradShard, Norms
 from .sharded_tensor import ShardedTensor, edit_signature, run_on_copies, settled
 
 aten = torch.ops.aten
@@ -41,18 +41,18 @@ def whole_norms(tensors: Sequence[Any], ord: float = 2, dtype: torch.dtype | Non
     return _measured(tensors, ord, dtype, operator.attrgetter("of_wholes"))
 
 
-def _measured(tensors: Sequence[Any], ord: float, dtype: torch.dtype | None, kind: Callable[[Norm], Tensor]) -> Any:
+def _measured(tensors: Sequence[Any], ord: float, dtype: torch.dtype | None, kind: Callable[[Norms], Tensor]) -> Any:
     if ord <= 0 or (shards := _gradient_shards(tensors)) is None:
         return NotImplemented
     if not all(gradients.norms(own, float(ord)) for gradients, own in _by_process_group(shards).items()):
         return NotImplemented
-    norms, of_all, device = [], None, None
+    norms, measured, device = [], None, None
     for shard in shards:
-        assert shard.norm is not None
-        if shard.norm.of_all is not of_all or (shard.device is not device and shard.device != device):
-            of_all, device = shard.norm.of_all, shard.device
-            copies = kind(shard.norm).to(device, dtype, copy=True).unbind()  # The caller may write to its norms.
-        norms.append(copies[shard.norm.position])
+        assert shard.norms is not None
+        if shard.norms is not measured or (shard.device is not device and shard.device != device):
+            measured, device = shard.norms, shard.device
+            copies = kind(measured).to(device, dtype, copy=True).unbind()  # The caller may write to its norms.
+        norms.append(copies[shard.norm_index])
     return norms
 
 

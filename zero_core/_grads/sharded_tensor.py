@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._base import torch_distributed, torch_tensors
 from .._base.modes import internal
-from .._base.torch_tensors import tree_leaves, tree_map_only
+from .._base.torch_tensors import make_wrapper, tree_leaves, tree_map_only
 from .._params.param import PARAMS
 from .local_shard import GradShard, LocalShard
 
@@ -35,8 +35,8 @@ class ShardedTensor(Tensor):
     @staticmethod
     def over(shard: LocalShard, dtype: torch.dtype, view: Tensor | None = None) -> "ShardedTensor":
         whole = (shard.layout.shape, shard.layout.stride, 0)
-        geometry = whole if view is None else (view.shape, view.stride(), view.storage_offset())
-        tensor: Any = torch_tensors.make_wrapper(ShardedTensor, *geometry, None, dtype, torch.strided, shard.device)
+        shape, stride, offset = geometry = whole if view is None else (view.shape, view.stride(), view.storage_offset())
+        tensor: Any = make_wrapper(ShardedTensor, shape, stride, offset, None, dtype, torch.strided, shard.device)
         tensor.shard = shard
         tensor.has_param_geometry = view is None or geometry == whole
         return tensor

@@ -20,7 +20,7 @@ from .._optim.sharded_optimizer import ShardedOptimizer
 from .._params import model_params
 from .._params.buffers import BufferBroadcast
 from .._params.model_params import ModelParams
-from .._params.param import PARAMS, ZeroParam
+from .._params.param import PARAMS, ZeroParam, hook_swapped_again
 from .._params.split import even_numel
 from .._stage3 import module_hooks
 from .._stage3.units import takes_hooks
@@ -277,8 +277,7 @@ class ShardedModel:
             optimizer.recover()
         model.tree.look_for_unannounced()
         self._scan_and_cast()
-        for zparam in model.zparams:
-            zparam.hook_again_if_swapped()
+        hook_swapped_again(model.zparams)
         model.scanned = True
 
     def _scan_and_cast(self) -> None:

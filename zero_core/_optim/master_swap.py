@@ -154,7 +154,7 @@ class MasterParamSwap:
                 zparam.master.copy_(zparam.layout.local_part(data))
                 if grad_shard and grad is not None:  # The optimizer may have zeroed it.
                     grad_shard.values().copy_(zparam.layout.local_part(grad))
-                    grad_shard.norm = None
+                    grad_shard.norms = None
             elif sharding is Sharding.ELEMENTWISE and not data.is_set_to(zparam.master):
                 zparam.master.copy_(data)
         if bucket.comm.replicas is not None:  # An optimizer's own code may be random.

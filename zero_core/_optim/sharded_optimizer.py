@@ -200,7 +200,7 @@ class ShardedOptimizer:
         refuse_capture("the step()")
         other_methods.write_back()
         members = self._members()
-        self._gradients.settle_for_meeting(dict.fromkeys([*self.models, *(zparam.model for _, zparam in members)]))
+        self._gradients.settle_for_meeting(dict.fromkeys([*self.models, *[zparam.model for _, zparam in members]]))
         notes = self.stepper.agreement.meet(members, joinable=0 if self._calls_closure else self.id)
         return self._agree(members, notes)
 

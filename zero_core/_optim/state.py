@@ -46,8 +46,8 @@ class OptimizerState:
         self._lazy = False
         self._offered: dict[int, dict] = {}  # keeps the shards of the last lazy state dict, which another rank may save
 
-    def members(self) -> Iterator[tuple[dict, Tensor]]:
-        return ((group, param) for group in self.optimizer.param_groups for param in group["params"])
+    def members(self) -> list[tuple[dict, Tensor]]:
+        return [(group, param) for group in self.optimizer.param_groups for param in group["params"]]
 
     def params(self) -> list[Tensor]:
         return [param for _, param in self.members()]

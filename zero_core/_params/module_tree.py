@@ -1,9 +1,7 @@
 """Tells whether a model has got new modules or parameters, which spares each step a search of the whole model."""
 
-import itertools
 import operator
 import weakref
-from collections.abc import Iterator
 
 from torch import nn
 
@@ -25,7 +23,7 @@ class ModuleTree:
         self.has_changed = False
         self._ids = set(map(id, modules))
         self._containers = [module for module in modules if _is_container(module)]
-        self._children = list(self._children_now())
+        self._children = torch_modules.child_slots(self._containers)
 
     def note_registration(self, parent: nn.Module, child: object) -> bool:
         """Torch is about to give `parent` a module or a parameter. True if the model grows by that."""
@@ -40,13 +38,10 @@ class ModuleTree:
 
     def look_for_unannounced(self) -> None:
         """Torch calls no hook for `ModuleList.insert`, nor for `module._modules[name] = other`."""
-        now = list(self._children_now())
+        now = torch_modules.child_slots(self._containers)
         if len(now) != len(self._children) or not all(map(operator.is_, now, self._children)):
             self.has_changed = True
 
-    def _children_now(self) -> Iterator[nn.Module | None]:
-        return itertools.chain.from_iterable(map(torch_modules.child_slots, self._containers))
-
 
 def _is_container(module: nn.Module) -> bool:
-    return isinstance(module, nn.ModuleList | nn.Sequential) or bool(torch_modules.child_slots(module))
+    return isinstance(module, nn.ModuleList | nn.Sequential) or bool(torch_modules.child_slots([module]))

@@ -117,11 +117,6 @@ class ZeroParam:
         if self.split is not None:
             self.split.hook_autograd(functools.partial(_on_split_gradient, id(self.public)), HOOKED)
 
-    def hook_again_if_swapped(self) -> None:
-        """`torch.utils.swap_tensors` leaves the hook on the old tensor, also where the memory stays the same."""
-        if self._node is not None and self._node.variable is not self.param:
-            self.hook_autograd()
-
     def forget(self) -> None:
         """Takes the engine out of autograd again."""
         self._node = None
@@ -273,6 +268,13 @@ class ZeroParam:
         """Keeps the full precision of a value that is about to be copied into the parameter."""
         if self.bucket is not None and whole.shape == self.layout.shape:
             self.bucket.writes.before_load(self.layout, whole)
+
+
+def hook_swapped_again(zparams: list[ZeroParam]) -> None:
+    """`torch.utils.swap_tensors` leaves the hook on the old tensor, also where the memory stays the same."""
+    for zparam in zparams:
+        if zparam._node is not None and zparam._node.variable is not zparam.param:
+            zparam.hook_autograd()
 
 
 def _move_to_new_memory(bucket: Bucket[ZeroParam]) -> None:
