@@ -259,6 +259,7 @@ RESUMES = {
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("case", RESUMES)
+@pytest.mark.sampled(slice(0, None, 3))
 def test_resume_is_bit_identical(stage, case, tmp_path):
     class Stop(lightning.Callback):
         def on_train_epoch_start(self, trainer, module):

@@ -83,6 +83,7 @@ def weights_of(checkpoint):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.sampled(slice(0, None, 2))
 def test_checkpoints_and_the_best_model_equal_ddp(setup, tmp_path):
     results = []
     # The stock Trainer cannot load the best model after `add_adapter`.

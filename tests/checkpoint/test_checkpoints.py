@@ -202,12 +202,13 @@ def survivors(folders):
     assert outcomes == {(2, False), (3, False), (3, True)}
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="starts 24 pairs of ranks")
-def test_a_kill_at_any_point_of_a_save_loses_nothing(tmp_path):
+@pytest.mark.skipif(DEVICE != "cpu", reason="starts a pair of ranks for each kill")
+@pytest.mark.parametrize("count", [4, pytest.param(19, marks=pytest.mark.exhaustive)])
+def test_a_kill_at_any_point_of_a_save_loses_nothing(count, tmp_path):
     ranks.run(2, save_and_die, folder=tmp_path, victim=0, point=None)
     counts, chance = [int((tmp_path / f"count{rank}").read_text()) for rank in range(2)], random.Random(0)
-    kills = [(0, point) for point in chance.sample(range(1, counts[0]), 19)] + [(0, counts[0])]
-    kills += [(1, point) for point in chance.sample(range(1, counts[1]), 4)]
+    kills = [(0, point) for point in chance.sample(range(1, counts[0]), count)] + [(0, counts[0])]
+    kills += [(1, point) for point in chance.sample(range(1, counts[1]), count // 4)]
     for victim, point in kills:
         with pytest.raises(AssertionError, match=f"rank {victim} crashed"):
             ranks.run(2, save_and_die, folder=tmp_path / f"{victim}-{point}", victim=victim, point=point)

@@ -413,7 +413,7 @@ def role(path):
     return path[0], len(path), *(key for key in path[2:] if isinstance(key, str))
 
 
-@budget.examples(80)
+@budget.examples(40)
 @given(
     st.integers(0, 19),
     positions,

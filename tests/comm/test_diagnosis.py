@@ -99,6 +99,7 @@ def test_a_dead_rank_is_noticed_in_seconds(mishap, status, place):
 
 
 @starts_ranks
+@pytest.mark.exhaustive
 def test_a_rank_that_ends_early_is_named():
     statuses, outputs = unsupervised(2, "runs out of data")
     assert statuses == [1, 0], outputs

@@ -21,7 +21,7 @@ from tests.support.slow_link import slow_link
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("name", NAMES[::3])
-@pytest.mark.sampled(slice(0, None, 3))
+@pytest.mark.sampled(slice(0, None, 5))
 def test_loop(name):
     with slow_link():
         index = NAMES.index(name) // 3

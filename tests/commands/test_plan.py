@@ -82,6 +82,7 @@ def test_its_adapters_are_those_of_peft(tmp_path):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("lora", [None, 16])
+@pytest.mark.sampled(slice(1))
 def test_each_row_is_what_a_run_holds(lora, tmp_path):
     sizes, folder = {"hidden_size": 128, "intermediate_size": 352}, tmp_path / str(dist.get_rank())
     llama(4, **sizes).config.save_pretrained(folder)

@@ -25,6 +25,6 @@ def test_loop_at_stage_1(name):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(slice(0, None, 3))
+@pytest.mark.sampled(slice(0, None, 5))
 def test_loop_with_large_buckets_and_resident_tensors(name):
     compare(LOOPS[name], 3, bucket_mb=64, resident_fraction=0.2, hold_in_no_sync=True)

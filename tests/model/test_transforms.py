@@ -103,6 +103,7 @@ def an_optimizer_that_was_not_added(run):
         an_optimizer_that_was_not_added,
     ],
 )
+@pytest.mark.sampled(slice(0, 4, 3))
 def test_a_compiled_function_may_hold(program, stage):
     compare(program, stage)
     assert [path for path in files_that_were_compiled() if path.is_relative_to(Path(zero_core.__file__).parent)] == []

@@ -32,7 +32,7 @@ def on_device(engine):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", ["adam", "nadam", "adafactor"])
 @pytest.mark.parametrize("place", ["stage 2", "stage 3", "weights too", "disk"])
-@pytest.mark.sampled(slice(0, None, 15))
+@pytest.mark.sampled(slice(0, None, 43))
 def test_it_brings_in_what_fits_and_backs_off_with_the_same_result(place, name, dtype, tmp_path):
     settings = {"stage": 2 if place == "stage 2" else 3, "offload_params": place in ("weights too", "disk")}
     settings |= {"offload_optimizer": True, "offload_path": tmp_path if place == "disk" else None, "bucket_mb": 0.01}

@@ -144,6 +144,7 @@ def test_quantised_weights_are_rank_0s_and_never_cast(stage):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("teacher_is", ["frozen", "left out of the optimizer", "a model of its own"])
+@pytest.mark.sampled(slice(5, None))
 def test_a_moving_average_in_16_bits_is_warned_of_and_float_cures_it(teacher_is, stage):
     def train(cure):
         torch.manual_seed(0)

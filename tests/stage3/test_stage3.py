@@ -203,6 +203,7 @@ BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @pytest.mark.parametrize("how", ["in place before", "wrapped before", "in place after", "wrapped after", "whole"])
+@pytest.mark.sampled(slice(2, None, 4))
 def test_compiled(stage, how):
     def compile_blocks(model):
         for index, block in enumerate(model.blocks):

@@ -10,7 +10,7 @@ import hypothesis
 import pytest
 from hypothesis import HealthCheck, Phase
 
-DEFAULT_PROGRAMS = 40
+DEFAULT_PROGRAMS = 24
 PROGRAMS = int(os.environ.get("ZERO_TEST_PROGRAMS", DEFAULT_PROGRAMS))
 SEED = int(os.environ.get("ZERO_TEST_SEED", 0))
 

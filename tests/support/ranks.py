@@ -7,6 +7,7 @@ import importlib
 import multiprocessing
 import os
 import socket
+import sys
 import time
 import traceback
 from collections import deque
@@ -53,8 +54,12 @@ def _serve(rank, world, port, pipe):
         torch.cuda.set_device(rank % torch.cuda.device_count())
         torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
-    gc.freeze()  # makes the many collections below quick
+    multiprocessing.set_start_method(None, force=True)  # A DataLoader's workers then start as they do in a script.
+    modules = 0
     while True:
+        if len(sys.modules) > modules:
+            gc.freeze()  # keeps what has been imported out of the many collections
+            modules = len(sys.modules)
         module, name, arguments = pipe.recv()
         faulthandler.dump_traceback_later(TIMEOUT - 2)
         try:
