@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import pytest
 
-from zero_core._comm.messages import Messenger
+from zero_core._comm.messages import Messenger, bit_mask, set_bits
 
 TIMEOUT = timedelta(seconds=20)
 
@@ -68,3 +68,9 @@ def test_ranks_that_never_hear_from_a_lost_one_raise_too():
                 each.exchange(rank, TIMEOUT)
 
     network.on_all(call)
+
+
+@pytest.mark.parametrize("indices", [[], [0], [7, 8], [3, 64, 1001]])
+def test_a_bit_mask_gives_its_indices_back(indices):
+    assert bit_mask(indices[::-1]) == sum(2**index for index in indices)
+    assert set_bits(bit_mask(indices)) == indices

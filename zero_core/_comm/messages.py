@@ -6,6 +6,7 @@ exchange, in which all say the same, therefore takes N log N small messages over
 """
 
 import pickle
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -104,6 +105,14 @@ def _by_rank(senders: dict[bytes, int], world: int) -> list[Any]:
         for rank in set_bits(ranks):
             messages[rank] = message
     return messages
+
+
+def bit_mask(indices: Collection[int]) -> int:
+    """The inverse of `set_bits`. A sum of shifted ones would take quadratic time."""
+    octets = bytearray(max(indices, default=0) // 8 + 1)
+    for index in indices:
+        octets[index // 8] |= 1 << index % 8
+    return int.from_bytes(octets, "little")
 
 
 def set_bits(mask: int) -> list[int]:

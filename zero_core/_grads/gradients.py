@@ -17,7 +17,7 @@ from .._base.modes import internal
 from .._base.torch_compile import refuse_compiled_autograd
 from .._base.torch_tensors import grad_of
 from .._comm.coordinator import Coordinator
-from .._comm.messages import set_bits
+from .._comm.messages import bit_mask, set_bits
 from .._comm.requests import Phase
 from .._params.model_params import ModelParams
 from .._params.param import PARAMS, ZeroParam
@@ -132,7 +132,7 @@ class Gradients:
 
     def _report(self) -> tuple[int, bool]:
         """A bit for each parameter that this rank has had a gradient for, and whether it holds any back."""
-        return sum([1 << key for key in self._arrived()]), bool(self.accumulator.held)
+        return bit_mask(self._arrived()), bool(self.accumulator.held)
 
     def publish(self) -> None:
         """A request. Waits for all reductions. A parameter then has a `.grad` on every rank or on none."""
@@ -140,7 +140,7 @@ class Gradients:
         self.reducer.drain()
         shards = self._arrived()
         had_none = not shards
-        mine = sum([1 << key for key in shards])
+        mine = bit_mask(shards)
         accumulator.arrived = {}
         report = (mine, bool(accumulator.held))
         reports = [report] if coordinator.alike else coordinator.comm.exchange(report)
