@@ -21,7 +21,8 @@ from tests.support.optimizer_cases import MAKERS
 from tests.support.ranks import DEVICE
 from tests.support.slow_link import slow_link
 from zero_core import ZeroConfig, ZeroError
-from zero_core._storage import disk
+from zero_core._storage import disk, layout
+from zero_core._storage.pinned import ReusableBlock
 
 
 def on_disk(stage, path):
@@ -207,3 +208,19 @@ def test_a_deepspeed_file_sends_to_disk_what_it_names(state, weights, tmp_path):
     in_files = placed(engine, "disk")
     assert ("optimizer" in in_files, "weights" in in_files) == (state != "cpu", weights != "cpu")
     assert list(path.glob("*/*.tensor"))
+
+
+@pytest.mark.ranks(1)
+def test_the_update_at_stage_2_stages_only_a_few_small_batches_in_memory(tmp_path):
+    batch, sizes, take = 4000, [], ReusableBlock.take
+
+    def noted(block, numel, *args):
+        sizes.append(numel)
+        return take(block, numel, *args)
+
+    run = Run(settings_for(**on_disk(2, tmp_path), bucket_mb=1))
+    model, optimizer = run.start(Tower(2, 101))
+    model(run.batch(5, 101)).sum().backward()
+    with mock.patch.object(layout, "BATCH", batch), mock.patch.object(ReusableBlock, "take", noted):
+        optimizer.step()
+    assert max(sizes) == batch // 4 and sum(sizes) == sum(param.numel() for param in model.parameters())

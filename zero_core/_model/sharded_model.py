@@ -310,12 +310,16 @@ def _wrapped_by(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _bucket_bytes(module: nn.Module, config: ZeroConfig, device: torch.device | None) -> float:
-    """Even a small model gets several buckets, or nothing would overlap."""
+    """Even a small model gets several buckets, or nothing would overlap.
+
+    Backward holds about six at a time, so a model that is offloaded to save memory gets more and smaller ones.
+    """
     trained = [param for param in module.parameters() if param.requires_grad]
     size = sum(even_numel(param) * (config.param_dtype or param.dtype).itemsize for param in trained)
     on_gpu = device.type != "cpu" if device else any(not param.is_cpu for param in module.parameters())
     smallest = _SMALLEST_GPU_BUCKET if on_gpu else _SMALLEST_CPU_BUCKET
-    return min(config.bucket_mb * 2**20, max(size / 8, smallest))
+    count = 32 if config.offload_optimizer else 8
+    return min(config.bucket_mb * 2**20, max(size / count, smallest))
 
 
 _global_hooks: list[contextlib.ExitStack] = []

@@ -100,9 +100,10 @@ class OffloadedUpdate:
         """Yields the buckets `from_both_ends`, each once the current stream can use its new weights."""
         jobs = self._jobs(list(segments))
         self._prefetcher.drop_stale()
-        batches = deque(batch for job in jobs for batch in _batches(job, segments[job.bucket]))
-        start = Event(self._device)
         on_disk = any(job.bucket.store.folder for job in jobs)
+        size = layout.BATCH // 4 if on_disk else layout.BATCH  # There memory is short, and each buffer holds a batch.
+        batches = deque(batch for job in jobs for batch in _batches(job, segments[job.bucket], size))
+        start = Event(self._device)
         device_helps = self._device_helps and not on_disk
         threads, ahead = (_DISK_THREADS, _DISK_THREADS + 1) if on_disk else (1, _AHEAD)
         factors = {segment.factor for each in segments.values() for segment in each}
@@ -252,8 +253,8 @@ def _submit(executor: ThreadPoolExecutor, work: Callable[[], None]) -> Callable[
         return work
 
 
-def _batches(job: _Job, segments: list[AdamSegment]) -> list[_Batch]:
-    spans = [(segment, span) for segment in segments for span in layout.batches(len(segment.master))]
-    runs = layout.split_by_size((((segment, span), layout.length(span)) for segment, span in spans), layout.BATCH)
+def _batches(job: _Job, segments: list[AdamSegment], size: int) -> list[_Batch]:
+    spans = [(segment, span) for segment in segments for span in layout.batches(len(segment.master), size)]
+    runs = layout.split_by_size((((segment, span), layout.length(span)) for segment, span in spans), size)
     job.batches_left = len(runs)
     return [_Batch(job, run) for run in runs]

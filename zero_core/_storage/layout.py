@@ -146,9 +146,10 @@ def length(span: slice) -> int:
     return span.stop - span.start
 
 
-def batches(numel: int) -> list[slice]:
+def batches(numel: int, size: int | None = None) -> list[slice]:
     """The spans in which a tensor goes between CPU memory and a device."""
-    return [slice(start, min(start + BATCH, numel)) for start in range(0, numel, BATCH)]
+    size = size or BATCH
+    return [slice(start, min(start + size, numel)) for start in range(0, numel, size)]
 
 
 def dense_stride(tensor: Tensor) -> tuple[int, ...]:
