@@ -28,7 +28,7 @@ is_meta is_mps is_xpu is_xla is_sparse is_sparse_csr is_quantized is_nested is_m
 output_nr _version _base _backward_hooks _post_accumulate_grad_hooks""".split()
 _METHODS = """size dim ndimension numel nelement element_size get_device is_floating_point is_complex is_inference
 requires_grad_ register_hook register_post_accumulate_grad_hook retain_grad __len__ __dir__ __hash__ _is_view
-new_empty new_zeros new_ones new_full""".split()
+is_conj is_neg new_empty new_zeros new_ones new_full""".split()
 METADATA = {  # the functions that need no values
     *(getattr(getattr(Tensor, name), access) for name in _PROPERTIES for access in ("__get__", "__set__")),
     *(getattr(Tensor, name) for name in _METHODS),

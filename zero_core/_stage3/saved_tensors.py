@@ -1,7 +1,7 @@
 """Keeps autograd from holding gathered weights between forward and backward.
 
 Where an operation saves a view of a weight, these hooks keep a note of it, and gather again when backward unpacks that.
-If they miss one, its bucket merely lives longer.
+If they miss one, or cannot describe it, as with a conjugate, its bucket merely lives longer.
 """
 
 from collections.abc import Callable
@@ -60,7 +60,8 @@ class SavedTensorHooks:
             if type(tensor) is Tensor:
                 if (found := self.weights.get(storage_address(tensor))) is None:
                     return tensor.detach(), tensor._version
-                if tensor.dtype == found[1] and tensor._base is found[0].public:  # as `linear` saves `weight.t()`
+                is_plain_view = tensor.dtype == found[1] and not tensor.is_conj()
+                if is_plain_view and tensor._base is found[0].public:  # as `linear` saves `weight.t()`
                     geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
                     return _SavedWeight(*found, geometry, tensor._version, found[0].assignments)
         except RuntimeError:  # It has no storage, or no version.
@@ -68,7 +69,7 @@ class SavedTensorHooks:
         if isinstance(tensor, DTensor):
             return self._pack_dtensor(tensor)
         zparam, dtype = self.weights.get(torch_tensors.storage_id(tensor), (None, None))
-        if zparam is not None and tensor.dtype == dtype:
+        if zparam is not None and tensor.dtype == dtype and not (tensor.is_conj() or tensor.is_neg()):
             with no_subclass_overrides():
                 version = torch_tensors.version(zparam.public)  # A tensor from `.data` has a counter of its own.
                 shares_version = torch_tensors.version(tensor) == version or dtype != zparam.param.dtype

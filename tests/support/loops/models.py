@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
-from tests.support.harness import Tower, adamw
+from tests.support.harness import WIDTH, Tower, adamw
 from tests.support.ranks import DEVICE
 
 
@@ -115,3 +115,25 @@ def first_step_of_such_an_optimizer_raises(run):
     optimizer.param_groups[0]["betas"] = (0.9, 0.99)
     optimizer.zero_grad()
     run.train(model, optimizer, 2)
+
+
+def complex_weights(run):
+    """Conjugates and real parts are views of a weight, but not with its values."""
+
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.matrix = nn.Parameter(0.2 * torch.randn(WIDTH, WIDTH, dtype=torch.cfloat))
+            self.gain = nn.Parameter(torch.randn(WIDTH, dtype=torch.cfloat))
+
+        def forward(self, x):
+            mixed = (torch.fft.fft(x, norm="ortho") @ self.matrix.mH) * self.gain.conj()
+            return (mixed @ self.matrix).real * self.gain.conj().imag + x * torch.view_as_real(self.gain)[:, 0]
+
+    tower = Tower(2)
+    tower.blocks.extend([Mixer(), Mixer()])
+    model, optimizer = run.start(tower)
+    for _ in range(3):
+        run.backward(run.loss(model))
+        run.note(clip_grad_norm_(model.parameters(), 0.5))
+        run.step(optimizer)
