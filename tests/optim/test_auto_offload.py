@@ -66,7 +66,7 @@ def test_it_brings_in_what_fits_and_backs_off_with_the_same_result(place, name, 
 def test_it_fills_the_room_that_the_next_step_shows_unless_that_ran_out_of_memory(fails):
     def program(run):
         model, optimizer = run.start(Tower(8))
-        with gpu_with(12_000, 12_000, 12_000) as errors:
+        with gpu_with(24_000, 24_000, 24_000) as errors:
             for step in range(6):
                 errors += ["in the step after the first fit"] if fails and step == 3 else []
                 run.train(model, optimizer, 1)
@@ -77,6 +77,17 @@ def test_it_fills_the_room_that_the_next_step_shows_unless_that_ran_out_of_memor
     first, later = counts[2:4]
     assert counts == [0, 0, first, later, later, later] and first > 1
     assert later == first // 2 if fails else later > first
+
+
+@pytest.mark.ranks(1)
+def test_a_short_batch_after_the_first_fit_does_not_make_it_spend_the_room_again():
+    """The peak is then still that of the long batch before, which had none of the state beside it."""
+    run, room = Run(settings_for(3, offload_optimizer=True, offload_fraction="auto")), 40_000
+    model, optimizer = run.start(Tower(16))
+    with gpu_with(room, room):
+        run.train(model, optimizer, 5)
+    came = [zparam for zparam in run.engines[model]._params.zparams if not zparam.home.kind.offloaded]
+    assert room / 2 < 12 * sum(zparam.layout.numel for zparam in came) <= room  # a master and two moments
 
 
 @pytest.mark.ranks(2)

@@ -4,6 +4,7 @@ A bucket changes sides where it is, with no new layout, and the two updates agre
 that happened. Only the order in which the step gathers its buckets depends on it, which is why the ranks agree.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -35,6 +36,7 @@ class AutoOffload:
         self._services = services
         self._steps: set[int] = set()  # those seen so far, until there have been enough
         self._fits = 0  # how often buckets have been brought in
+        self._room_left = math.inf  # beside the first fit's peak, counting only the state that has come since
         self._failures = 0  # the device's out-of-memory errors when buckets were last moved
         self._on_device: list[Bucket[ZeroParam]] = []
 
@@ -53,9 +55,11 @@ class AutoOffload:
         """A request. The first buckets come, since their gradients are the last to arrive."""
         self._fits += 1
         buckets = self._prepare()
-        room = device_memory.room(buckets[0].kind.device) if buckets else 0
+        # After a shorter batch the peak may still be that from before the last fit, and so not show what came then.
+        self._room_left = room = min(self._room_left, device_memory.room(buckets[0].kind.device) if buckets else 0)
         for bucket in [bucket for bucket in buckets if bucket.kind.offloaded]:
-            room -= _bytes_on_device(bucket)
+            state = _state_bytes(bucket)
+            room -= state + length(bucket.layout.own) * bucket.kind.sum_dtype.itemsize  # with a sum of gradients
             try:
                 finish = self._copy(bucket, offloaded=False) if room >= 0 else None
             except torch.OutOfMemoryError:
@@ -64,6 +68,7 @@ class AutoOffload:
                 break
             finish()  # type: ignore[misc]
             self._on_device.append(bucket)
+            self._room_left -= state
         self._report(buckets, "beside the activations")
 
     def _send_out(self) -> None:
@@ -124,10 +129,9 @@ class AutoOffload:
         return finish
 
 
-def _bytes_on_device(bucket: Bucket[ZeroParam]) -> int:
-    """What it would add there, with a sum of gradients."""
+def _state_bytes(bucket: Bucket[ZeroParam]) -> int:
+    """What it would add on the device at all times."""
     weights = bucket.weights
-    size = length(bucket.layout.own) * bucket.kind.sum_dtype.itemsize
-    size += 0 if weights.master is None else weights.master.nbytes
+    size = 0 if weights.master is None else weights.master.nbytes
     size += weights.shard.nbytes if bucket.kind.streamed else 0
     return size + sum(map(optimizer_bytes, bucket.members))
