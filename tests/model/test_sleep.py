@@ -169,6 +169,8 @@ def test_it_sleeps_on_while_another_model_trains_and_an_alias_stays_true():
         with pytest.warns(UserWarning, match="leaves the weights around head.weight"):
             sleeper.sleep()
         train(other.model, optimizer, [2])
+        train(other.model, adamw(other.model.parameters()), [3])
+        adamw(torch.nn.Linear(2, 2).parameters()).step()
         dist.barrier()
         assert is_asleep(sleeper)
         alias.fill_(3)

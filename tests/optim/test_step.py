@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import types
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -243,3 +244,23 @@ def test_a_capture_by_a_cuda_graph_is_refused_by_name_and_training_goes_on(stage
         run.step(optimizer)
 
     compare(program, stage)
+
+
+@pytest.mark.ranks(2)
+def test_a_caught_step_survives_a_forward_that_its_closure_runs_on_another_thread():
+    """On a GPU, that is where autograd recomputes a checkpointed model."""
+
+    def program(run):
+        model, _ = run.start(make=None)
+        run.optimizers.append(optimizer := adamw(model.parameters()))
+
+        def closure():
+            optimizer.zero_grad()
+            with ThreadPoolExecutor(1) as thread:
+                run.backward(thread.submit(run.loss, model).result())
+
+        for _ in range(2):
+            optimizer.step(closure)
+            run.record()
+
+    compare(program, 2)

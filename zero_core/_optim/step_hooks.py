@@ -6,6 +6,7 @@ patched. The call is already on its way into the optimizer's code, so hooks swap
 
 import contextlib
 import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable
@@ -54,17 +55,23 @@ def install(convert: Callable[[Optimizer, ModelParams], ShardedOptimizer], undo:
 def _trained_model(optimizer: Optimizer) -> ModelParams | None:
     is_first_step = optimizer not in _HAVE_STEPPED
     _HAVE_STEPPED.add(optimizer)
-    for model in attached_models():  # A forward finds new parameters too, but only if it passes one of our hooks.
-        model.tree.has_changed |= is_first_step
-        if model.tree.has_changed:
-            model.scan()
     params = [param for group in optimizer.param_groups for param in group["params"]]
+    _find_in_models(params, is_first_step)
     for zparam in filter(None, (PARAMS.get(id(param)) for param in params)):
         if zparam.trainable or (not zparam.loose and zparam.wants_training()):
             return zparam.model
     if is_first_step and dist.is_initialized() and dist.get_world_size() > 1:
         _warn_of_wrappers(optimizer, {param for param in params if param.grad is not None})
     return None
+
+
+def _find_in_models(params: list[Tensor], is_first_step: bool) -> None:
+    """A forward finds new parameters too, but only if it passes one of our hooks. Other models stay asleep."""
+    new = {param for param in params if (zparam := PARAMS.get(id(param))) is None or zparam.loose}
+    for model in attached_models() if new else ():
+        if (is_first_step or model.tree.has_changed) and not new.isdisjoint(model.module.parameters()):
+            model.tree.has_changed = True
+            model.scan()
 
 
 def _warn_of_wrappers(optimizer: Optimizer, trained: set[Tensor]) -> None:
@@ -87,6 +94,7 @@ class _CaughtStep:
     def __init__(self, converted: ShardedOptimizer, frame: FrameType) -> None:
         self._converted = converted
         self.frame = frame
+        self._thread = threading.get_ident()
         self._hooks = torch_optim.hook_closest_to_step(converted.optimizer, self._swap_in, self._swap_out)
 
     def _swap_in(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
@@ -102,7 +110,9 @@ class _CaughtStep:
             self._converted.stepper.swap_out_masters()
 
     def has_ended(self) -> bool:
-        return not any(frame is self.frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        """Another thread may ask, such as autograd's for a GPU while the step's closure runs backward."""
+        top = sys._current_frames().get(self._thread)
+        return top is None or not any(frame is self.frame for frame, _ in traceback.walk_stack(top))
 
     def close(self) -> None:
         self._hooks.close()
