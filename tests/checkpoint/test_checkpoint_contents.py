@@ -118,6 +118,17 @@ def test_a_run_in_two_phases_resumes_the_optimizer_that_was_built_alike(lr, tmp_
     assert_same(optimizer.state_dict(), (first if is_ambiguous else second).state_dict(), 0)
 
 
+@pytest.mark.ranks(2)
+def test_as_many_optimizers_as_were_saved_resume_in_their_order_whatever_their_rates(tmp_path):
+    engine, first = trained(make=adamw, model=tower())
+    train(engine.model, second := adamw(engine.model.parameters(), lr=0.002), range(2, 3))
+    engine.save(tmp_path)
+    model = tower(1)
+    optimizers = [adamw(model.parameters(), lr=lr) for lr in (0.002, 0.0002)]
+    zero_core.shard(model, *optimizers, **settings_for(3)).load(tmp_path)
+    assert_same([each.state_dict()["state"] for each in optimizers], [o.state_dict()["state"] for o in (first, second)])
+
+
 OTHERS = {
     "state of AdamW, not of SGD": MAKERS["sgd"],
     "built with lr=0.02, not 0.001": lambda params: adamw(params, lr=0.001),

@@ -147,9 +147,11 @@ class Checkpoint:
                 f"holds {len(saved)} optimizers, not {len(optimizers)}. Add the new ones after the load, or load the "
                 "weights alone (optimizers=False)."
             )
+        misfits = (saved_optimizers.misfit(optimizer, entry, models) for optimizer, entry in zip(optimizers, saved))
+        is_in_order = len(optimizers) == len(saved) and not any(misfits)  # Then their rates do not decide.
         matched, rest, had_a_choice = [], list(saved), []
         for optimizer in optimizers:
-            candidates = _candidates(optimizer, rest, models)
+            candidates = rest[:1] if is_in_order else _candidates(optimizer, rest, models)
             matched.append(candidates[0])
             rest = [entry for entry in rest if entry is not candidates[0]]
             self.check_optimizer(optimizer, candidates[0], models)
