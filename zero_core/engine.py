@@ -45,7 +45,7 @@ def shard(
     device = preparation.target_device(model, config)
     services = services_for(config, device or next(model.parameters(), torch.empty(0)).device)
     admission.check_dtensors(model, config, services.comm)
-    admission.check_ignored_by_ddp(model, services.comm)
+    admission.check_ignored_by_ddp(model, {p for p in model.parameters() if p.requires_grad}, services.comm)
     services.comm.set_timeout(config.timeout)
     for optimizer in optimizers:
         refuse_split_tensors(optimizer, services.comm.world)

@@ -186,4 +186,10 @@ def test_a_trainable_parameter_that_ddp_would_leave_to_each_rank_is_refused():
     with pytest.raises(ZeroError, match=r"head.bias is in _ddp_params_and_buffers_to_ignore.*do not shard"):
         shard(model)
     model.head.bias.requires_grad_(False)
-    assert shard(model).attached
+    engine = shard(model)
+    model.head.bias.requires_grad_(True)
+    with pytest.raises(ZeroError, match=r"head.bias is in _ddp_params_and_buffers_to_ignore"):
+        model(torch.ones(WIDTH, device=DEVICE)).sum().backward()
+    model.head.bias.requires_grad_(False).grad = None
+    model(torch.ones(WIDTH, device=DEVICE)).sum().backward()
+    engine.detach()

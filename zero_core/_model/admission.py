@@ -1,6 +1,7 @@
 """Models and settings that cannot be sharded, refused before anything about them changes."""
 
 import itertools
+from collections.abc import Container
 
 import torch
 from torch import Tensor, nn
@@ -53,10 +54,10 @@ def check_dtensors(model: nn.Module, config: ZeroConfig, comm: Communicator) -> 
         )
 
 
-def check_ignored_by_ddp(model: nn.Module, comm: Communicator) -> None:
+def check_ignored_by_ddp(model: nn.Module, trained: Container[Tensor], comm: Communicator) -> None:
     ignored = torch_modules.ignored_by_ddp(model) if comm.world > 1 else ()
     for name, param in model.named_parameters() if ignored else ():
-        if name in ignored and param.requires_grad:
+        if name in ignored and param in trained:
             raise ZeroError(
                 f"{name} is in _ddp_params_and_buffers_to_ignore, so under DDP each rank would train its own, but "
                 "plain-zero makes one of them all. Put it into a module and an optimizer that you do not shard, or "

@@ -26,7 +26,7 @@ from .._stage3 import module_hooks
 from .._stage3.units import takes_hooks
 from .._storage.offload_store import OffloadStore
 from ..config import ZeroConfig
-from . import dtensors, meta_init, precision_hooks, save_pretrained, saved_dtype
+from . import admission, dtensors, meta_init, precision_hooks, save_pretrained, saved_dtype
 from .auto_offload import AutoOffload
 from .memory import Memory, measure
 from .placement import Placer
@@ -195,6 +195,7 @@ class ShardedModel:
             zparam.id = zparam.id or self._coordinator.register(zparam)
 
         unfrozen, replaced = self._agree_on_unfrozen_and_replaced(new)
+        admission.check_ignored_by_ddp(model.module, {zparam.public for zparam in unfrozen}, self._comm)
         model.late_masters.grant(unfrozen | replaced)
         moving = {*changed, *unfrozen, *replaced}
         for bucket in {zparam.bucket for zparam in moving if zparam.bucket}:  # Their old buckets are given up whole.
