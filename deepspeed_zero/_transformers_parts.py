@@ -88,7 +88,12 @@ class _DeepSpeedTrainer(ShardedTrainer):
 
     def _shows_engine(self) -> bool:
         """To the caller of a property."""
-        return isinstance(vars(self).get("deepspeed"), _Trained) and sys._getframe(2).f_locals.get("self") is not self
+        if not isinstance(vars(self).get("deepspeed"), _Trained):
+            return False
+        caller = sys._getframe(2)
+        # To read a function's locals makes a copy of them, which would keep the models that it goes on to delete.
+        has_self = "self" in (*caller.f_code.co_varnames, *caller.f_code.co_freevars)
+        return not has_self or caller.f_locals.get("self") is not self
 
     @property
     def is_deepspeed_enabled(self) -> bool:  # type: ignore[override]

@@ -14,7 +14,7 @@ from .._storage import disk
 from .param import ZeroParam
 
 _SAMPLE = 256  # elements of each weight
-_CHANGES = 3  # in a row, so that a load or a merge of adapters does not count
+_CHANGES = 3  # looks in a row, so that a single load or merge of adapters does not count
 
 
 class LostUpdates:
