@@ -258,7 +258,9 @@ class ShardedModel:
                 self._hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
         model.buffers = BufferBroadcast(root) if model.config.broadcast_buffers else None
 
-    def _before_module(self, is_entry: bool, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    def _before_module(self, is_entry: bool, module: nn.Module, args: tuple, kwargs: dict | None = None) -> Any:
+        if kwargs is None:  # A library has copied this hook to a module of its own, as torch.ao does.
+            return None
         config = self.params.config
         if not torch.compiler.is_compiling() and (is_entry or not self.params.scanned):
             self._before_forward()

@@ -1,4 +1,7 @@
-"""The hooks that gather a unit before its module runs, and release it afterwards."""
+"""The hooks that gather a unit before its module runs, and release it afterwards.
+
+torch.ao copies a module's hooks to the module that replaces it. There they do nothing, since nobody would remove them.
+"""
 
 import contextlib
 import functools
@@ -28,8 +31,8 @@ def install(model: nn.Module, config: ZeroConfig, manager: UnshardManager, undo:
         units = _units_of(module, recurse=whole)
         uses.update(units)
         if units or not whole:  # A parent without a unit still makes a scope, in which its children are prefetched.
-            add(module.register_forward_pre_hook(Hook(_enter, manager, units), prepend=True))
-            add(module.register_forward_hook(Hook(_exit, manager), always_call=True))
+            add(module.register_forward_pre_hook(Hook(_enter, manager, units, module), prepend=True))
+            add(module.register_forward_hook(Hook(_exit, manager, module), always_call=True))
     for unit, count in uses.items():
         unit.modules = count
 
@@ -51,7 +54,9 @@ def _units_of(module: nn.Module, recurse: bool) -> list[Unit]:
 
 
 @breaks_graph
-def _enter(manager: UnshardManager, units: list[Unit], module: nn.Module, args: tuple) -> None:
+def _enter(manager: UnshardManager, units: list[Unit], owner: nn.Module, module: nn.Module, args: tuple) -> None:
+    if module is not owner:
+        return
     # Autocast makes 16-bit copies of fp32 weights for backward to keep, and only `GatherOnAccess` sees it do so.
     buckets = units[0].buckets if units else []
     under_autocast = bool(buckets) and torch.is_autocast_enabled(buckets[0].kind.device.type)
@@ -59,8 +64,9 @@ def _enter(manager: UnshardManager, units: list[Unit], module: nn.Module, args: 
 
 
 @breaks_graph
-def _exit(manager: UnshardManager, module: nn.Module, args: tuple, output: Any) -> None:
-    manager.exit(module)
+def _exit(manager: UnshardManager, owner: nn.Module, module: nn.Module, args: tuple, output: Any) -> None:
+    if module is owner:
+        manager.exit(module)
 
 
 class _Generate:

@@ -137,3 +137,18 @@ def complex_weights(run):
         run.backward(run.loss(model))
         run.note(clip_grad_norm_(model.parameters(), 0.5))
         run.step(optimizer)
+
+
+def layers_swapped_for_quantisation_aware_ones(run):
+    """torch.ao gives each new layer the old one's parameters and hooks."""
+    layers = [nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH)]
+    model, optimizer = run.start(nn.Sequential(*layers))
+    run.train(model, optimizer, 1)
+    model.qconfig = torch.ao.quantization.QConfig(nn.Identity, nn.Identity)  # Rounding would magnify the last bits.
+    torch.ao.quantization.prepare_qat(model, inplace=True)
+    run.train(model, optimizer, 2)
+    run.barrier()
+    for engine in run.engines.values():
+        engine.detach()
+    if run.rank == 0:
+        run.note(model(run.batch()))
