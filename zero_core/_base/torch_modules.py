@@ -3,6 +3,7 @@
 import itertools
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
@@ -18,6 +19,16 @@ _FUNCTIONAL_CALL = torch.func.functional_call.__code__
 def in_module_forward() -> bool:
     """Whether this thread is inside the call of any module. Hooks could tell too, but would slow every forward."""
     return _is_running(_MODULE_CALL)
+
+
+def running_modules() -> list[nn.Module]:
+    """Those whose calls this thread is inside, the innermost first."""
+    frames = traceback.walk_stack(sys._getframe())
+    return [frame.f_locals["self"] for frame, _ in frames if frame.f_code is _MODULE_CALL]
+
+
+def has_forward_hook(module: nn.Module, handle_id: int) -> bool:
+    return handle_id in module._forward_hooks
 
 
 def in_functional_call() -> bool:

@@ -272,6 +272,8 @@ class ShardedModel:
 
     def _before_forward(self) -> None:
         model, services = self.params, self.services
+        if model.config.stage == 3:
+            services.unshard.leave_interrupted()
         services.fence.start_of_forward()
         if self._auto_offload is not None:
             self._auto_offload.before_forward()

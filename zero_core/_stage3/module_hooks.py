@@ -1,7 +1,4 @@
-"""The hooks that gather a unit before its module runs, and release it afterwards.
-
-torch.ao copies a module's hooks to the module that replaces it. There they do nothing, since nobody would remove them.
-"""
+"""The hooks that gather a unit before its module runs, and release it afterwards."""
 
 import contextlib
 import functools
@@ -11,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base import torch_compile
+from .._base import torch_compile, torch_modules
 from .._base.errors import warn_once
 from .._hooks import Hook
 from .._params.param import PARAMS
@@ -31,8 +28,8 @@ def install(model: nn.Module, config: ZeroConfig, manager: UnshardManager, undo:
         units = _units_of(module, recurse=whole)
         uses.update(units)
         if units or not whole:  # A parent without a unit still makes a scope, in which its children are prefetched.
-            add(module.register_forward_pre_hook(Hook(_enter, manager, units, module), prepend=True))
-            add(module.register_forward_hook(Hook(_exit, manager, module), always_call=True))
+            exit_hook = add(module.register_forward_hook(Hook(_exit, manager), always_call=True))
+            add(module.register_forward_pre_hook(Hook(_enter, manager, units, exit_hook.id), prepend=True))
     for unit, count in uses.items():
         unit.modules = count
 
@@ -54,8 +51,9 @@ def _units_of(module: nn.Module, recurse: bool) -> list[Unit]:
 
 
 @breaks_graph
-def _enter(manager: UnshardManager, units: list[Unit], owner: nn.Module, module: nn.Module, args: tuple) -> None:
-    if module is not owner:
+def _enter(manager: UnshardManager, units: list[Unit], exit_hook: int, module: nn.Module, args: tuple) -> None:
+    # Programs clear a module's hooks, and torch.ao copies them to another module. The weights then gather on access.
+    if not torch_modules.has_forward_hook(module, exit_hook):
         return
     # Autocast makes 16-bit copies of fp32 weights for backward to keep, and only `GatherOnAccess` sees it do so.
     buckets = units[0].buckets if units else []
@@ -64,9 +62,8 @@ def _enter(manager: UnshardManager, units: list[Unit], owner: nn.Module, module:
 
 
 @breaks_graph
-def _exit(manager: UnshardManager, owner: nn.Module, module: nn.Module, args: tuple, output: Any) -> None:
-    if module is owner:
-        manager.exit(module)
+def _exit(manager: UnshardManager, module: nn.Module, args: tuple, output: Any) -> None:
+    manager.exit(module)
 
 
 class _Generate:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._base import torch_autograd, torch_compile, torch_tensors
+from .._base import torch_autograd, torch_compile, torch_modules, torch_tensors
 from .._base.modes import internal
 from .._base.torch_autograd import in_backward
 from .._comm.coordinator import Coordinator
@@ -117,11 +117,20 @@ class UnshardManager:
                 else:
                     self._coordinator.wait_at(Phase.SCOPE_END, "the end of forward")
 
+    def leave_interrupted(self) -> None:
+        """For a module's first hook. After a KeyboardInterrupt torch runs no hooks, so scopes may have stayed open."""
+        if not self._scopes or in_backward():
+            return
+        with self._turn:  # Another thread's forward ends first.
+            outer = torch_modules.running_modules()[1:]
+            while self._scopes and isinstance(key := self._scopes[-1].key, nn.Module) and key not in outer:
+                self._leave_scope(release=False)
+
     def _leave_scope(self, release: bool) -> _Scope:
         """A unit that was recomputed is not released, because its backward comes next."""
         scope = self._scopes.pop()
         self._turn.__exit__()
-        if scope.pushed_hooks:
+        if scope.pushed_hooks and torch_autograd.active_saved_hooks():  # An interrupted backward drops them itself.
             torch_autograd.pop_saved_hooks()
         with internal():
             for unit in scope.units:
