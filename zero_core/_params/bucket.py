@@ -161,6 +161,8 @@ class Bucket(Generic[M]):
             self.writes.keep()
         if self._wanted is not None and not self.writes.diverged:
             self.launch_gather(keep=True, buffers=self._wanted.buffers)
+            if self.writes.watching:  # The program holds an alias, and a write to it must not race with a prefetch.
+                self.wait()
         else:
             self.launch_gather(keep=False)
         if self._wanted is not None and not self.weights.is_gathered:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base import torch_autograd, torch_tensors
+from .._base.errors import warn_once
 from .._base.modes import internal
 from .._storage.layout import ParamLayout, dense_stride
 from . import init_shards
@@ -280,12 +281,18 @@ def hook_swapped_again(zparams: list[ZeroParam]) -> None:
 def _move_to_new_memory(bucket: Bucket[ZeroParam]) -> None:
     """Leaves the old memory to whoever holds an alias into it."""
     bound = [z for z in bucket.members if z.is_in_bucket() and z.live_storage() is z.param.untyped_storage()]
+    left_behind = {z.name: z._storage for z in bucket.members if z.is_in_bucket() and z._storage}
     bucket.weights.flat = bucket.weights.gathered.clone()
     for zparam in bucket.members:
         zparam._find_local_shards()
         zparam._storage = None
     for zparam in bound:
         zparam.bind()
+    if aliased := [name for name, storage in left_behind.items() if storage() is not None]:
+        warn_once(
+            f"an alias of {aliased[0]} no longer follows it, since a weight beside it has a new .data while the "
+            "program still holds the old one. Keep a clone() of the old one instead, or write with copy_()."
+        )
 
 
 def _on_gradient(key: int, grads: tuple[Tensor | None]) -> tuple[Tensor | None] | None:

@@ -218,9 +218,11 @@ class WriteTracker:
         if self._seen is None and (self._versions is None or self._versions == self._bucket.sum_of_versions()):
             return
         self._bucket.wait()
+        if self._seen is None:  # The versions have told. To take in an assignment asks to watch, so that comes first.
+            self._seen, self._divergence = self._fingerprints(), _Divergence(shared=None)
         self._bucket.take_in_assignments()
         before, self._seen = self._seen, self._fingerprints()
-        if before is not None and before.equal(self._seen):
+        if before.equal(self._seen):
             return
         shared = before if self._divergence is None else self._divergence.shared
         is_undone = shared is not None and shared.equal(self._seen)

@@ -29,6 +29,13 @@ class _SavedWeight(NamedTuple):
     assignments: int
 
 
+class _SavedParameter(NamedTuple):
+    """In place of a parameter itself. Plain torch too gives backward whatever `.data` that has by then."""
+
+    zparam: ZeroParam
+    version: int
+
+
 class _SavedDTensor(NamedTuple):
     outline: DTensor  # has its placements, and no values
     local: _SavedWeight
@@ -68,6 +75,9 @@ class SavedTensorHooks:
             pass
         if isinstance(tensor, DTensor):
             return self._pack_dtensor(tensor)
+        if (zparam := PARAMS.get(id(tensor))) and zparam.split is None and not torch_tensors.is_wrapper(tensor):
+            with no_subclass_overrides():
+                return _SavedParameter(zparam, torch_tensors.version(tensor))
         zparam, dtype = self.weights.get(torch_tensors.storage_id(tensor), (None, None))
         if zparam is not None and tensor.dtype == dtype and not (tensor.is_conj() or tensor.is_neg()):
             with no_subclass_overrides():
@@ -97,6 +107,8 @@ class SavedTensorHooks:
             if version is not None and tensor._version != version:
                 _changed_in_place(tensor, version)
             return tensor
+        if type(saved) is _SavedParameter:
+            return self._unpack_parameter(*saved)
         if type(saved) is _SavedDTensor:
             return torch_dtensors.laid_out_as(saved.outline, self.unpack(saved.local))
         zparam, dtype, (shape, stride, offset), version, assignments = saved
@@ -122,6 +134,16 @@ class SavedTensorHooks:
                 whole = zparam.layout.view_in(flat)
             whole = whole.to(dtype)
             return whole.as_strided(shape, stride, whole.storage_offset() + offset)
+
+    def _unpack_parameter(self, zparam: ZeroParam, version: int) -> Tensor:
+        with internal():
+            if version != torch_tensors.version(zparam.param):
+                _changed_in_place(zparam.param, version)
+            bucket = zparam.bucket
+            if bucket is None or bucket.weights.resident or not zparam.is_in_bucket():
+                return zparam.param.data
+            flat = self._in_use(bucket)
+            return zparam.layout.view_in(self._gather(bucket) if flat is None else flat)
 
 
 class _Detaching:
