@@ -16,6 +16,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from zero_core._params.model_params import attached_models
+
 DEVICE = os.environ.get("ZERO_TEST_DEVICE", "cpu")
 TIMEOUT = float(os.environ.get("ZERO_TEST_TIMEOUT", 120))
 
@@ -57,7 +59,7 @@ def _serve(rank, world, port, pipe):
     multiprocessing.set_start_method(None, force=True)  # A DataLoader's workers then start as they do in a script.
     modules = 0
     while True:
-        if len(sys.modules) > modules:
+        if len(sys.modules) > modules and not attached_models():  # A frozen model would stay sharded for good.
             gc.freeze()  # keeps what has been imported out of the many collections
             modules = len(sys.modules)
         module, name, arguments = pipe.recv()
