@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import os
 import pickle
+import weakref
 from unittest import mock
 
 import accelerate
@@ -182,6 +183,10 @@ def test_the_trainer(tmp_path):
 
     # FastChat saves by the first, and transformers' manual by the others.
     assert trainer.is_deepspeed_enabled and trainer.model_wrapped.config is trainer.model.config
+    deleted = weakref.ref(other := torch.nn.Linear(1, 1))
+    assert trainer.is_deepspeed_enabled
+    del other
+    assert deleted() is None, "the property has kept a copy of its caller's locals"
     trainer.save_model(tmp_path / "final")
     assert_same(trainer.model_wrapped._zero3_consolidated_16bit_state_dict(), stock.model.state_dict())
     with pytest.warns(UserWarning, match="gets only the weights"):
