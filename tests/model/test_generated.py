@@ -13,7 +13,20 @@ from hypothesis import given
 
 from tests.support import budget, ranks
 from tests.support.harness import Run, Tower, assert_same, compare, settings_for
-from tests.support.programs import EDITS, Backward, Clip, Edit, Pass, Program, ShardAgain, Step, Weight, check
+from tests.support.programs import (
+    EDITS,
+    Backward,
+    Clip,
+    Edit,
+    Pass,
+    Program,
+    SaveAlone,
+    ShardAgain,
+    Step,
+    Weight,
+    Zero,
+    check,
+)
 from tests.support.strategies import programs
 
 WORLDS = (2, 3, 1, 4, 2) if ranks.DEVICE == "cpu" else (2, 1)
@@ -70,6 +83,21 @@ def test_clip_by_value_on_a_rank_that_skips_backward_step_after_step():
 
 def test_a_clip_after_each_of_two_skipped_backwards():
     run(small(2, dataclasses.replace(ONLY_RANK_1, barrier=True), CLIP, ONLY_RANK_1, Clip("value", 0.02)))
+
+
+@pytest.mark.parametrize(("stage", "world", "saver"), [(2, 2, 0), (3, 2, 1), (3, 3, 0)])
+@pytest.mark.parametrize("foreach", [True, False])
+@pytest.mark.parametrize("zeroing", [(), (Zero("model", to_none=False),), (Zero("hand"),)])
+def test_a_clip_of_old_gradients_while_another_rank_saves_before_its_backward(stage, world, saver, foreach, zeroing):
+    clip = Clip("2", 0.05, foreach)
+    only_the_saver = Backward(tuple((Pass((0,)),) * (rank == saver) for rank in range(world)))
+    usual, uneven = Step((ALL, clip), zeroing), Step((SaveAlone(saver), only_the_saver, clip), zeroing, times=3)
+    run(dataclasses.replace(small(stage), world=world, steps=(usual, uneven, usual)))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_clip_while_another_rank_saves_before_its_extra_backward(stage):
+    run(small(stage, ALL, SaveAlone(1), ONLY_RANK_1, CLIP))
 
 
 @pytest.mark.parametrize("how", EDITS)

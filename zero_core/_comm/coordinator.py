@@ -48,6 +48,7 @@ class Coordinator:
         self.comm = comm
         self.rounds = 0
         self.alike = False  # whether all ranks came to the last round with the same request and summary
+        self.save_waits = False  # whether the last round let a read of gradients go ahead of some rank's save
         self.peers_may_be_busy = True  # from a meeting or a backward's end to the next tensor-parallel collective
         self.failure: str | None = None  # All ranks raise it in their next round, unless each has one.
         self.last_meeting = 0  # orders this process's coordinators alike on all the ranks that they share
@@ -280,7 +281,7 @@ class Coordinator:
         if agreed.passed:
             self._replay.after_round(agreed.passed, True, offers)
         self._replay.after_round(agreed.winner, agreed.unanimous, offers)
-        self.alike, self.failure = agreed.alike, None
+        self.alike, self.save_waits, self.failure = agreed.alike, agreed.save_waits, None
         self.peers_may_be_busy |= agreed.winner.phase >= Phase.MICRO_END
         if self._postponed is not None and self._postponed.wait in (agreed.passed, agreed.winner):
             (_, then), self._postponed = self._postponed, None

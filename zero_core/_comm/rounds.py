@@ -52,6 +52,7 @@ class Round:
         if self.winner.phase == Phase.BACKWARD:
             catching_up = [each for each, message in zip(requests, messages) if message.offer.catches_up]
             self.winner = min((each for each in catching_up if each.phase == Phase.BACKWARD), default=self.winner)
+        self.save_waits = self.winner.phase > Phase.SAVE and any(each.phase == Phase.SAVE for each in requests)
         self.unanimous = all(request == self.winner for request in requests)
         summaries = {message.summary for message in messages}
         self.alike = self.unanimous and len(summaries) == 1 and None not in summaries

@@ -150,6 +150,10 @@ class Gradients:
         only_others = 0
         for theirs, _ in reports:
             only_others |= theirs & ~mine
+        if not had_none:
+            self.grad_norms.forget_norm()
+        elif only_others:
+            self.grad_norms.others_ran_backward()
         for key in set_bits(only_others):
             zparam = self._coordinator.find(key)
             if had_none and zparam.param.grad is None:

@@ -185,6 +185,10 @@ class GradShard(LocalShard):
         self.edits = ()
         self.norms = None
 
+    def close_edits(self) -> None:
+        """Moves them into the history. All ranks do so together, once they know that they made the same ones."""
+        self.history, self.edits = hash(self.stamp()), ()
+
     def edited(self, signature: str, edit: Edit | None) -> None:
         edited_alike([self], signature, edit)
 

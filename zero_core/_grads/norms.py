@@ -59,6 +59,9 @@ class GradNorms:
         # norm then leaves those out, and so its factor is wrong.
         self.gradients_appeared = 0
         self.norm_is_short = False
+        # A norm does not wait for a rank that wants to save. If a backward of that rank's follows, it was too early.
+        self._norm_overtook_save = False
+        self._norm_is_stale = False
         self.postponed: list[tuple[list[GradShard], Tensor]] = []  # shards and their factor, until the next round
         self.gpu_factors: deque[Tensor] = deque(maxlen=_FACTORS)  # that have scaled gradients since the last step
 
@@ -67,6 +70,17 @@ class GradNorms:
         self.edit_sweep.end()
         self._norm_sweep.end()
         self.norm_is_short = False
+
+    def others_ran_backward(self) -> None:
+        self._norm_is_stale = self._norm_overtook_save
+
+    def forget_norm(self) -> None:
+        """After this rank's own backward or step, no factor comes from an earlier norm."""
+        self._norm_overtook_save = self._norm_is_stale = False
+
+    @property
+    def _factor_is_wrong(self) -> bool:
+        return self.norm_is_short or self._norm_is_stale
 
     def agreed_shards(self, zparams: list[ZeroParam]) -> list[GradShard | None]:
         """Each parameter's gradient, known to be the same one on every rank.
@@ -82,7 +96,7 @@ class GradNorms:
     def summary(self, zparams: list[ZeroParam]) -> tuple:
         """The same on ranks whose gradients have one history, and still will once the postponed factors are in."""
         postponed = [(hash(tuple([shard.key for shard in shards])), _signature(f)) for shards, f in self.postponed]
-        return history_digest([live_shard(zparam) for zparam in zparams]), self.norm_is_short, *postponed
+        return history_digest([live_shard(zparam) for zparam in zparams]), self._factor_is_wrong, *postponed
 
     def scale_after_wait(self, shards: list[GradShard], factor: Tensor) -> None:
         """Like any edit, it waits for ranks that still read the gradients: in the step's round, if that comes next."""
@@ -117,18 +131,26 @@ class GradNorms:
             # The wait may bring another rank's extra backward, which voids the norms that are known now.
             self._coordinator.wait_at(Phase.NORM, "taking the gradient norm")
             self._norm_sweep.end()
+            self._note_new_norm()
         while missing := _unmeasured(shards, order):
             zparam = PARAMS.get(missing[0].param_id)
             if zparam is None or live_shard(zparam) is not missing[0]:
                 return False
             summary = functools.partial(self.summary, _trainable(zparam.model))
             self._coordinator.request(Phase.NORM, self._measure, zparam.model.id, order, summary=summary)
+            self._note_new_norm()
         self._norm_sweep.visit(shards)
         return True
+
+    def _note_new_norm(self) -> None:
+        self._norm_overtook_save, self._norm_is_stale = self._coordinator.save_waits, False
 
     def _measure(self, model_id: int, order: float) -> None:
         """A request."""
         shards = self.agreed_shards(_trainable(self._coordinator.find(model_id)))
+        if self._coordinator.save_waits:  # Only a gradient without edits can be given the other ranks' factor.
+            for shard in filter(None, shards):
+                shard.close_edits()
         self.measure(_unmeasured(filter(None, shards), order), order)
 
     def measure(self, shards: Sequence[GradShard], order: float) -> Tensor | None:
@@ -148,7 +170,7 @@ class GradNorms:
 
     def scale(self, shards: list[GradShard], factor: Tensor) -> None:
         """Multiplies each shard's `factor`, so that the update can apply it in its own pass."""
-        if self.norm_is_short:  # At the step this rank is given the others' factor, as one that skipped backward is.
+        if self._factor_is_wrong:  # At the step this rank is given the others', as one that skipped backward is.
             for shard in shards:
                 shard.contributed = False
             return

@@ -121,6 +121,7 @@ class StepAgreement:
             if self._comm.world > 1:
                 self._audit.sample(list(work), list(grad_norms.gpu_factors), previewed=is_routine)
             grad_norms.gpu_factors.clear()
+            grad_norms.forget_norm()
         return Agreed(work, assignments, is_routine)
 
     def _disk_refusal(self) -> str | None:
