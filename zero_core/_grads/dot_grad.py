@@ -32,6 +32,16 @@ def whole_gradient(grad: Tensor) -> Tensor:
     return grad.viewing(whole)
 
 
+def require_same_gradients(registry: ShardRegistry, zparams: list[ZeroParam]) -> None:
+    """All ranks call it before they go through `zparams` together with `whole_gradient`.
+
+    A rank that has dropped a gradient would otherwise go on to the next collective while the others ask for its part.
+    """
+    grads = [grad_of(zparam.param) for zparam in zparams]
+    shards = [grad.shard if isinstance(grad, ShardedTensor) else None for grad in grads]
+    registry.require_one_history(shards, lambda index: f"the gradient of {zparams[index].name}")
+
+
 class SpareGrads(dict[ZeroParam, ShardedTensor]):
     """Gradients for parameters whose `.grad` is None.
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from .._base import torch_modules
 from .._base.modes import internal
 from .._comm.requests import Phase
+from .._grads.dot_grad import require_same_gradients
 from .._grads.sharded_tensor import ShardedTensor
 from .._hooks import Hook
 from .._optim import step_hooks
@@ -129,6 +130,8 @@ class ShardedModel:
         """
         model = self.params
         model.wake()
+        with internal():
+            require_same_gradients(self.services.registry, model.zparams)
         self._unshard.unwind()
         for optimizer in model.live_optimizers():
             optimizer.remove_model(model, plain_state, device)
@@ -200,6 +203,7 @@ class ShardedModel:
         moving = {*changed, *unfrozen, *replaced}
         for bucket in {zparam.bucket for zparam in moving if zparam.bucket}:  # Their old buckets are given up whole.
             moving.update(other for other in bucket.members if other.model is model)
+        require_same_gradients(self.services.registry, [zparam for zparam in model.zparams if zparam in moving])
         self.placer.restore([zparam for zparam in model.zparams if zparam in replaced], None)
         model.zparams = [zparam for zparam in model.zparams if zparam not in replaced]
         trainable = {zparam for zparam in moving if zparam in unfrozen or (zparam.trainable and zparam not in new)}
