@@ -6,9 +6,7 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
 from torch.distributed import fsdp
-from transformers import AutoModelForCausalLM, LlamaConfig
-
-import zero_core
+from transformers import LlamaConfig, LlamaForCausalLM
 
 SHAPES = {  # width, layers, heads, key-value heads, MLP width, vocabulary, tied embeddings
     "36m": (512, 8, 8, 8, 1536, 8192, False),
@@ -39,6 +37,7 @@ NAMES = {
     "zero3-offload": "plain-zero stage 3, offload",
     "zero3-stream": "plain-zero stage 3, weights offloaded too",
 }
+NAMES |= {f"old-{engine}": f"{title}, the old checkout" for engine, title in NAMES.items() if engine.startswith("zero")}
 
 
 def llama_config(name):
@@ -49,7 +48,7 @@ def build(options, engine):
     torch.manual_seed(0)
     dtype = DTYPE if options.lora or options.stored_in_16_bits else torch.float32
     with torch.device("meta" if options.simulate_ranks else DEVICE):
-        model = AutoModelForCausalLM.from_config(llama_config(options.model), dtype=dtype)
+        model = LlamaForCausalLM._from_config(llama_config(options.model), dtype=dtype)
     if options.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     if options.lora:
@@ -67,11 +66,10 @@ def blocks(model):
 
 
 def note_estimate(model, config, notes):
-    # This name is internal. It is imported here so that --no-estimate runs on a checkout that keeps it elsewhere.
     from zero_core._model.estimate import model_state
 
     for (place, _), size in model_state(model, config, dist.get_world_size()).items():
-        notes[f"planned {place} GiB"] = notes.get(f"planned {place} GiB", 0) + size / 2**30
+        notes[f"planned {place} GiB"] = round(notes.get(f"planned {place} GiB", 0) + size / 2**30, 3)
 
 
 def prepare(model, engine, options, notes):
@@ -92,17 +90,9 @@ def prepare(model, engine, options, notes):
     elif engine.startswith("fsdp2"):
         shard_with_fsdp2(model, engine)
     params = trainable(model)
-    optimizer = torch.optim.AdamW(params, 1e-5, fused=not engine.startswith("zero"))
-    if engine.startswith("zero"):
-        settings = {"stage": int(engine[4]), "param_dtype": DTYPE, "device": DEVICE}
-        if "-" in engine:
-            settings |= {"offload_optimizer": True, "offload_fraction": options.offload_fraction}
-        if options.offload_path:
-            settings |= {"offload_path": options.offload_path, "offload_host_gb": options.offload_host_gb}
-        config = zero_core.ZeroConfig(**settings, offload_params=engine.endswith("stream"))
-        if not options.no_estimate and options.offload_fraction != "auto":
-            note_estimate(model, config, notes)
-        zero_core.shard(model, optimizer, config=config)
+    optimizer = torch.optim.AdamW(params, 1e-5, fused="zero" not in engine)
+    if "zero" in engine:
+        shard_with_plain_zero(model, optimizer, engine, options, notes)
 
     def step(x):
         if options.graphs:
@@ -112,12 +102,29 @@ def prepare(model, engine, options, notes):
         if engine != "floor":
             torch.nn.utils.clip_grad_norm_(params, 1.0)
             optimizer.step()
-        if DEVICE == "cuda" and "held bytes" not in notes:
-            notes["held bytes"] = torch.cuda.memory_allocated()
+        if DEVICE == "cuda" and "state GiB" not in notes:
+            notes["state GiB"] = round(torch.cuda.memory_allocated() / 2**30, 2)
         optimizer.zero_grad()
         return loss.detach()
 
     return step
+
+
+def shard_with_plain_zero(model, optimizer, engine, options, notes):
+    import zero_core  # Only now is it known from which checkout.
+
+    is_old, engine = engine.startswith("old-"), engine.removeprefix("old-")
+    if is_old and not zero_core.__file__.startswith(str(options.old)):
+        raise RuntimeError(f"zero_core came from {zero_core.__file__}, not from {options.old}.")
+    settings = {"stage": int(engine[4]), "param_dtype": DTYPE, "device": DEVICE}
+    if "-" in engine:
+        settings |= {"offload_optimizer": True, "offload_fraction": options.offload_fraction}
+    if options.offload_path:
+        settings |= {"offload_path": options.offload_path, "offload_host_gb": options.offload_host_gb}
+    config = zero_core.ZeroConfig(**settings, offload_params=engine.endswith("stream"))
+    if not is_old and options.offload_fraction != "auto":
+        note_estimate(model, config, notes)
+    zero_core.shard(model, optimizer, config=config)
 
 
 def shard_with_fsdp2(model, engine):
@@ -155,5 +162,4 @@ def deepspeed_step(model, engine):
         wrapped.step()
         return loss.detach()
 
-    step.close = wrapped.destroy
     return step

@@ -1,4 +1,4 @@
-"""Runs plain-zero beside its peers, and writes rows.jsonl, table.md, chart.svg and overlap.svg.
+"""Runs plain-zero beside its peers, and keeps the rows in rows.jsonl. From those it writes table.md and chart.svg.
 
 pip install ".[examples]" deepspeed matplotlib
 python benchmarks/run.py              # every suite that this machine can run
@@ -8,111 +8,106 @@ python benchmarks/run.py full lora    # these alone; the rows of other suites in
 import argparse
 import importlib.util
 import json
-import os
 import statistics
-import subprocess
 import sys
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
+import step_time
+
+# isort: split
 import engines
 import traces
 
 
 class Suite(NamedTuple):
     title: str
-    engines: str  # in turn; those that are close come several times, since a host's speed drifts
+    engines: str  # as step_time.py takes them; a group must fit into the memory together
     flags: str
-    ranks: int = 1
     device: str = "cuda"
 
 
-FEW, SLOW = "--warmup 3 --steps 7", "--warmup 2 --steps 5"
-CLOSE, COMPILED = "torch zero2 zero3 " * 2, "--warmup 6 --steps 9"
+SLOW, CLOSE = "--warmup 2 --turns 1", "--turns 6 --steps 4"
+LORA = f"--lora --tokens 1024 {CLOSE}"
 SUITES = {
     "full": Suite(
-        "1.24B, full fine-tuning",
-        "floor zero2 fsdp2-kept zero3 fsdp2 " * 2 + "torch ds2 ds3",
-        f"--tokens 8192,1024 {FEW}",
+        "1.24B, full fine-tuning", "floor,zero2,zero3 torch,fsdp2-kept,fsdp2 ds2,ds3", f"--tokens 8192 {SLOW}"
     ),
-    "lora": Suite("1.24B, LoRA", "floor torch zero2 fsdp2 zero3 " * 3 + "ds2 ds3", f"--lora --tokens 1024 {FEW}"),
-    "compiled": Suite("1.24B, LoRA, blocks compiled", CLOSE, f"--lora --tokens 1024 --compile blocks {COMPILED}"),
+    "short": Suite("1.24B, full fine-tuning", "torch,zero2,zero3,floor", f"--tokens 1024 {CLOSE}"),
+    "lora": Suite("1.24B, LoRA", "torch,zero2,zero3,floor", LORA),
+    "compiled": Suite("1.24B, LoRA, blocks compiled", "torch,zero2,zero3", f"{LORA} --compile blocks"),
     "graphs": Suite(
-        "1.24B, LoRA, blocks as CUDA graphs", CLOSE, f"--lora --tokens 1024 --compile blocks --graphs {COMPILED}"
+        "1.24B, LoRA, blocks as CUDA graphs", "torch,zero2,zero3", f"{LORA} --compile blocks --graphs --warmup 6"
     ),
     "whole": Suite(
         "1.24B, LoRA, compiled whole with CUDA graphs",
-        "torch zero2 zero3",
-        f"--lora --tokens 1024 --compile whole --graphs {COMPILED}",
+        "torch,zero2,zero3",
+        f"{LORA} --compile whole --graphs --warmup 6",
     ),
     "offload": Suite(
-        "1.24B, offload",
-        "zero2-offload zero3-offload fsdp2-offload ds2-offload ds3-reflow",
-        f"--tokens 8192 {SLOW}",
+        "1.24B, offload", "zero2-offload,zero3-offload,fsdp2-offload ds2-offload,ds3-reflow", f"--tokens 8192 {SLOW}"
     ),
     "largest": Suite(
         "16B, full fine-tuning",
         "zero3-offload",
-        "--model 16b --stored-in-16-bits --checkpointing --tokens 4096 --warmup 1 --steps 1"
-        " --offload-fraction 0.78 --offload-path {out} --offload-host-gb 116",
+        "--model 16b --stored-in-16-bits --checkpointing --tokens 4096 --warmup 1 --turns 1 --steps 1"
+        " --expandable-segments --offload-fraction 0.77 --offload-path {out} --offload-host-gb 114",
     ),
     "capped": Suite(
         "7B, LoRA within 12 GiB", "zero3-stream", f"--model 7b --lora --cap 12 --checkpointing --tokens 4096 {SLOW}"
     ),
-    "one-of-8": Suite("7B, one rank of 8", "fsdp2 zero3", f"--model 7b --simulate-ranks 8 --tokens 1024 {SLOW}"),
+    "one-of-8": Suite("7B, one rank of 8", "fsdp2,zero3", f"--model 7b --simulate-ranks 8 --tokens 1024 {SLOW}"),
     "nccl": Suite(
         "36M, two NCCL ranks",
-        "zero2 fsdp2-kept zero3 fsdp2 " * 2 + "ddp ds2 ds3",
-        f"--model 36m --tokens 8192 {FEW} --trace {{out}}",
-        2,
+        "ddp,zero2,fsdp2-kept,zero3,fsdp2,ds2,ds3",
+        "--ranks 2 --model 36m --tokens 8192 --turns 2 --trace {out}",
     ),
     "gloo": Suite(
-        "36M, two CPU ranks",
-        "ddp zero2 fsdp2-kept zero3 fsdp2 ds2 ds3 " * 3,
-        f"--model 36m --tokens 32 {FEW}",
-        2,
-        "cpu",
+        "36M, two CPU ranks", "ddp,zero2,fsdp2-kept,zero3 fsdp2,ds2,ds3", "--ranks 2 --model 36m --tokens 32", "cpu"
     ),
 }
 
 
 def run(name, out):
-    suite, script = SUITES[name], Path(__file__).with_name("step_time.py")
-    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={suite.ranks}"] * (suite.ranks > 1)
-    chosen = [e for e in suite.engines.split() if importlib.util.find_spec("deepspeed") or not e.startswith("ds")]
+    """False if it has failed."""
+    suite, has_deepspeed = SUITES[name], importlib.util.find_spec("deepspeed")
+    groups = [group.split(",") for group in suite.engines.split()]
+    groups = [",".join(engine for engine in group if has_deepspeed or not engine.startswith("ds")) for group in groups]
     flags = [flag.format(out=out) for flag in suite.flags.split()]
-    flags += ["--engines", ",".join(chosen), "--suite", name, "--rows", out / "rows.jsonl"]
-    tight = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"} if name == "largest" else {}
-    return subprocess.run([sys.executable, *launcher, script, *flags], env=os.environ | tight).returncode
+    try:
+        step_time.main([*flags, "--engines", *filter(None, groups), "--suite", name, "--rows", str(out / "rows.jsonl")])
+    except RuntimeError:
+        traceback.print_exc()
+        return False
+    return True
 
 
 def panels(rows):
     found = {}
     for name, suite in SUITES.items():
         for row in (row for row in rows if row["suite"] == name):
-            title = f"{suite.title}, {row['tokens']:,} tokens a rank"
-            found.setdefault(title, {}).setdefault(row["engine"], []).append(row)
-    return {title: [pooled(turns[e]) for e in engines.NAMES if e in turns] for title, turns in found.items()}
-
-
-def pooled(turns):
-    """One engine's row over all its turns."""
-    times = [ms for row in turns for ms in row["times"]]
-    largest = max(turns, key=lambda row: row.get("peak GiB", 0))
-    return largest | {"ms": statistics.median(times), "min": min(times), "max": max(times)}
+            found.setdefault(f"{suite.title}, {row['tokens']:,} tokens a rank", {})[row["engine"]] = row
+    return {title: [members[e] for e in engines.NAMES if e in members] for title, members in found.items()}
 
 
 def table(rows):
     lines = []
     for title, members in panels(rows).items():
         floor = next((row["ms"] for row in members if row["engine"] == "floor"), None)
-        lines += [f"**{title}**", "", "| | ms | range | overhead | peak GiB |", "|---" * 5 + "|"]
+        lines += [f"**{title}**", "", "| | ms | overhead | ratio | peak GiB |", "|---" * 5 + "|"]
         for row in members:
-            cells = [engines.NAMES[row["engine"]], f"{row['ms']:,.0f}", f"{row['min']:,.0f} to {row['max']:,.0f}"]
-            cells += [f"{row['ms'] - floor:.0f}" if floor else "", str(row.get("peak GiB", ""))]
+            cells = [engines.NAMES[row["engine"]], f"{row['ms']:,.0f} ({row['min']:,.0f} to {row['max']:,.0f})"]
+            cells += [f"{row['ms'] - floor:.1f}" if floor else "", _ratio(row), str(row.get("peak GiB", ""))]
             lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
     return "\n".join(lines)
+
+
+def _ratio(row):
+    if not (ratios := row.get("ratios")):
+        return ""
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) of {row['baseline']}"
 
 
 def chart(rows, path):
@@ -141,12 +136,12 @@ def chart(rows, path):
     figure.savefig(path)
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", help=", ".join(SUITES))
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
     parser.add_argument("--report-only", action="store_true", help="run nothing, and draw the rows that --out has")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     names = options.suites or [name for name, suite in SUITES.items() if suite.device == engines.DEVICE]
@@ -154,7 +149,7 @@ def main():
     options.out.mkdir(parents=True, exist_ok=True)
     old = file.read_text().splitlines(keepends=True) if file.exists() else []
     file.write_text("".join(line for line in old if json.loads(line)["suite"] not in names))
-    failed = [name for name in names if run(name, options.out)]
+    failed = [name for name in names if not run(name, options.out)]
     if rows := [json.loads(line) for line in file.read_text().splitlines()]:
         (options.out / "table.md").write_text(table(rows))
         print(table(rows))
