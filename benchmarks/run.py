@@ -49,10 +49,10 @@ SUITES = {
         "1.24B, offload", "zero2-offload,zero3-offload,fsdp2-offload ds2-offload,ds3-reflow", f"--tokens 8192 {SLOW}"
     ),
     "largest": Suite(
-        "16B, full fine-tuning",
+        "16B, full fine-tuning within 78 GiB",
         "zero3-offload",
         "--model 16b --stored-in-16-bits --checkpointing --tokens 4096 --warmup 1 --turns 1 --steps 1"
-        " --expandable-segments --offload-fraction 0.77 --offload-path {out} --offload-host-gb 114",
+        " --cap 78 --expandable-segments --offload-fraction 0.77 --offload-path {out} --offload-host-gb 114",
     ),
     "capped": Suite(
         "7B, LoRA within 12 GiB", "zero3-stream", f"--model 7b --lora --cap 12 --checkpointing --tokens 4096 {SLOW}"
