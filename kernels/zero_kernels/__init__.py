@@ -63,15 +63,18 @@ def _implementation(tensor: torch.Tensor) -> ModuleType:
     return _triton
 
 
-def adam_(segments: Sequence[AdamSegment]) -> None:
-    """One Adam or AdamW step, in place, on segments that share a device."""
+def adam_(segments: Sequence[AdamSegment], threads: int | None = None) -> None:
+    """One Adam or AdamW step, in place, on segments that share a device. `threads` is for the kernel in C."""
     batches = defaultdict(list)
     for segment in segments:
         if segment.grad.numel():
             batches[segment.grad.dtype, segment.weight.dtype, segment.weight is segment.master].append(segment)
     for batch in batches.values():
         master = batch[0].master
-        (_native if backend(master.device) == "native" else _implementation(master)).adam_(batch)
+        if backend(master.device) == "native":
+            _native.adam_(batch, threads=threads)
+        else:
+            _implementation(master).adam_(batch)
 
 
 def fingerprints(tensor: torch.Tensor) -> torch.Tensor:

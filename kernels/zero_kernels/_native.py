@@ -33,9 +33,9 @@ def best_variant() -> int:
     return library().zero_best_variant()  # type: ignore[union-attr]
 
 
-def adam_(segments: Sequence[AdamSegment], variant: int | None = None) -> None:
+def adam_(segments: Sequence[AdamSegment], variant: int | None = None, threads: int | None = None) -> None:
     table, blocks, _ = adam_table(segments, _BLOCK)
     master, weight, grad, *_ = segments[0]
     types = _TYPES[grad.dtype], _MASTER if weight is master else _TYPES[weight.dtype]
-    options = best_variant() if variant is None else variant, torch.get_num_threads()
+    options = best_variant() if variant is None else variant, threads or torch.get_num_threads()
     library().zero_adam(bytes(table), len(segments), _BLOCK, blocks, *types, *options)  # type: ignore[union-attr]

@@ -341,7 +341,7 @@ def test_a_script_and_a_launchers_file_share_the_settings(monkeypatch):
 def test_ranks_share_the_cores_during_a_step():
     run, seen = Run(settings_for(2, offload_optimizer=True)), set()
     model, optimizer = run.start()
-    spy = mock.patch.object(zero_kernels, "adam_", side_effect=lambda _: seen.add(torch.get_num_threads()))
+    spy = mock.patch.object(zero_kernels, "adam_", side_effect=lambda *_: seen.add(torch.get_num_threads()))
     only_cpu = mock.patch.object(OffloadedUpdate, "_run_on_device", return_value=False)
     with spy, only_cpu, mock.patch.object(machine, "_cores", return_value=(12, 12)):
         run.train(model, optimizer, 1)

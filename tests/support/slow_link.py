@@ -1,6 +1,7 @@
 """Stands in for CUDA's side streams on the CPU: a copy happens only when something waits for it.
 
-So a missing wait gives a wrong result every time, where a GPU would give one now and then.
+So a missing wait gives a wrong result every time, where a GPU would give one now and then. The same goes
+for the update that the CPU makes after a step, on a GPU too.
 """
 
 import contextlib
@@ -15,9 +16,9 @@ import zero_kernels
 from tests.support.ranks import DEVICE
 from zero_core._comm.communicator import Communicator
 from zero_core._model.services import all_services
-from zero_core._optim import state_prefetcher
+from zero_core._optim import late_update, state_prefetcher
 from zero_core._optim.offloaded_update import OffloadedUpdate
-from zero_core._storage import layout
+from zero_core._storage import deferred, layout
 from zero_core._storage.pinned import ReusableBlock
 from zero_core._storage.streams import CopyStream, Event
 
@@ -74,6 +75,18 @@ class Streams:
         return None
 
 
+class LazyFuture:
+    def __init__(self, function):
+        self.to_do = [function]
+
+    def done(self):
+        return True  # so that the next step leaves as much for later
+
+    def result(self):
+        while self.to_do:
+            self.to_do.pop()()
+
+
 @contextlib.contextmanager
 def slow_link(batch=100):
     """With small batches, of which the device takes some and the CPU the others."""
@@ -100,10 +113,10 @@ def slow_link(batch=100):
         streams.flush(stream)
         return source.clone()
 
-    def kernel(segments):
+    def kernel(*args):
         if streams.current:
             streams.flush(streams.current)
-        adam_(segments)
+        adam_(*args)
 
     def noted_take(reusable, *args):
         tensor = take(reusable, *args)
@@ -129,6 +142,8 @@ def slow_link(batch=100):
         stack.enter_context(
             patch(state_prefetcher, "_allocated", side_effect=itertools.count(2**60, -(2**22)))
         )  # it has room
+        stack.enter_context(patch(late_update, "ThreadPoolExecutor", return_value=mock.Mock(submit=LazyFuture)))
+        stack.callback(deferred.wait_for_all)
         if DEVICE == "cpu":
             for cls, name, function in [
                 (

@@ -12,7 +12,7 @@ from torch import Tensor
 import zero_kernels
 
 from .._params.bucket import Bucket
-from .._storage import disk, layout
+from .._storage import deferred, disk, layout
 from .._storage.pinned import ReusableBlock
 from .._storage.streams import CopyStream, Event
 from .local_shard import GradShard, Offloaded
@@ -63,6 +63,8 @@ class GradOffload:
         destination, stream = self._destinations[bucket], next(self._streams)
         while len(self._leaving) >= _LEAVING:  # They would pile up whenever PCIe is slower than backward.
             self._leaving.popleft().synchronize()
+        for block in destination.blocks:  # The last step's update may still be reading them.
+            deferred.wait_for(block.block)
         all_first = all(shard.local is None for shard in shards)
         if all_first:
             mean = mean.to(first_dtype)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._base import torch_tensors
-from .._storage import disk
+from .._storage import deferred, disk
 from .._storage.layout import ParamLayout, length
 from .._storage.streams import Event
 
@@ -57,6 +57,7 @@ class LocalShard:
         """The elements, to read or to write."""
         if self.local is None:
             self.local = torch.zeros(length(self.layout.owned), dtype=self.dtype, device=self.device)
+        deferred.wait_for(self.local)
         # State that was fetched ahead is valid while its version holds, and a write inside `__torch_dispatch__`
         # would not change that.
         torch.autograd.graph.increment_version(self.local)
@@ -145,9 +146,11 @@ class GradShard(LocalShard):
         if self.local is None:
             device = "cpu" if self.offloaded else self.device
             self.local = torch.zeros(length(self.layout.owned), dtype=self.dtype, device=device)
-        elif isinstance(self.offloaded, Offloaded):
-            self.offloaded.arrived.synchronize()
-            disk.wait_for(self.local)
+        elif self.offloaded:
+            deferred.wait_for(self.local)
+            if isinstance(self.offloaded, Offloaded):
+                self.offloaded.arrived.synchronize()
+                disk.wait_for(self.local)
         return self.local
 
     def values(self) -> Tensor:

@@ -1,10 +1,12 @@
 """The Adam update of offloaded buckets, which the CPU and the device share.
 
     device   state in ─► kernel ─► state out        several batches at a time, so that PCIe is busy both ways
+    device   state in ─► kernel                     `LateUpdate` then brings the state in CPU memory up to date
     CPU      kernel ─► weights in                   weights that the program has written to go out first
 
-The device takes batches from the front, for which `StatePrefetcher` has fetched state. The CPU takes them from the
-back, whose gradients reached it first. The two kernels agree bit for bit, so no result shows where they met.
+The first row takes batches from the front, for which `StatePrefetcher` has fetched state. That leaves the way in to the
+second, which starts where those end. The CPU takes them from the back, whose gradients reached it first. The two
+kernels agree bit for bit, so no result shows where they met.
 
 With an `offload_path` the CPU takes all batches, since a disk is slower than either kernel. Several threads then each
 read, update and write a batch, piece by piece, so that the disk always has work.
@@ -12,7 +14,7 @@ read, update and write a batch, piece by piece, so that the disk always has work
 
 import functools
 import itertools
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -30,6 +32,7 @@ from .._params.bucket import Bucket
 from .._storage import device_memory, disk, layout
 from .._storage.pinned import ReusableBlock
 from .._storage.streams import CopyStream, CopyStreams, Event
+from .late_update import LateUpdate
 from .state_prefetcher import StatePrefetcher
 
 _AHEAD = 3  # batches that wait for the CPU
@@ -49,19 +52,24 @@ class _Job:
     gradients_arrived: Event | None
     batches_left: int = 0
     weights_ready: list[Event] = field(default_factory=list)
-    taken_by_device: list[tuple[Tensor, slice]] = field(default_factory=list)
+    device_took_any: bool = False
+    written_back: list[tuple[Tensor, slice]] = field(default_factory=list)  # by the device
 
 
-class _Batch(NamedTuple):
+@dataclass(eq=False)
+class _Batch:
     job: _Job
     spans: list[tuple[AdamSegment, slice]]
 
-    def segments(self) -> list[AdamSegment]:
+    def segments(self, factors: dict | None = None) -> list[AdamSegment]:
+        """`factors` has a copy on the CPU for each."""
         parts = []
         for segment, span in self.spans:
             cut = {name: getattr(segment, name)[span] for name in _TENSORS}
             if segment.weight is segment.master:
                 cut["weight"] = cut["master"]
+            if factors is not None:
+                cut["factor"] = factors.get(segment.factor)
             parts.append(segment._replace(**cut))
         return parts
 
@@ -95,14 +103,17 @@ class OffloadedUpdate:
         kernels = zero_kernels.backend(device), zero_kernels.backend(torch.device("cpu"))
         self._device_helps = kernels == ("triton", "native")  # Only these two agree bit for bit.
         self._buffers = itertools.cycle([_Buffer() for _ in range(_BUFFERS)])
+        self._late = LateUpdate()
 
     def run(self, segments: dict[Bucket, list[AdamSegment]]) -> Iterator[Bucket]:
         """Yields the buckets `from_both_ends`, each once the current stream can use its new weights."""
+        self._late.begin_step(sum(len(segment.master) for each in segments.values() for segment in each))
         jobs = self._jobs(list(segments))
         self._prefetcher.drop_stale()
         on_disk = any(job.bucket.store.folder for job in jobs)
         size = layout.BATCH // 4 if on_disk else layout.BATCH  # There memory is short, and each buffer holds a batch.
-        batches = deque(batch for job in jobs for batch in _batches(job, segments[job.bucket], size))
+        batches = OrderedDict.fromkeys(batch for job in jobs for batch in _batches(job, segments[job.bucket], size))
+        for_readers = deque(filter(self._can_be_late, batches))
         start = Event(self._device)
         device_helps = self._device_helps and not on_disk
         threads, ahead = (_DISK_THREADS, _DISK_THREADS + 1) if on_disk else (1, _AHEAD)
@@ -114,9 +125,11 @@ class OffloadedUpdate:
         try:
             for job in from_both_ends(jobs):
                 while job.batches_left:
-                    device_helps = device_helps and self._feed_device(batches, start)
+                    device_helps = device_helps and self._feed_pipelines(batches, start)
+                    if device_helps:
+                        self._feed_readers(for_readers, batches, start, cpu_factors)
                     while batches and len(on_cpu) < ahead:
-                        batch = self._prepare_for_cpu(batches.pop(), start, cpu_factors)
+                        batch = self._prepare_for_cpu(batches.popitem()[0], start, cpu_factors)
                         on_cpu.append((_submit(cpu, functools.partial(self._run_on_cpu, batch)), batch))
                     if on_cpu:
                         finish, batch = on_cpu.popleft()
@@ -126,11 +139,12 @@ class OffloadedUpdate:
                 yield job.bucket
         finally:  # Between steps anyone may read the state.
             cpu.shutdown()
-            for stream in (*self._streams.pipelines, self._prefetcher.stream):
+            for stream in (*self._streams.pipelines, *self._streams.readers, self._prefetcher.stream):
                 stream.last.synchronize()
+            self._late.start()
             self._prefetcher.clear()
             for job in jobs:
-                self._prefetcher.note_update(job.bucket, job.taken_by_device)
+                self._prefetcher.note_update(job.bucket, job.written_back, job.device_took_any)
 
     def _jobs(self, buckets: list[Bucket]) -> list[_Job]:
         # This asks about all buckets at once, since a later answer would queue behind the pipelines' copies.
@@ -147,19 +161,38 @@ class OffloadedUpdate:
 
     # The device's part
 
-    def _feed_device(self, batches: deque[_Batch], start: Event) -> bool:
-        """Gives each idle pipeline a batch. False if the device has no room."""
+    def _feed_pipelines(self, batches: OrderedDict[_Batch, None], start: Event) -> bool:
+        """Gives each idle one a batch. False if the device has no room."""
         for stream in self._streams.pipelines:
             if batches and stream.last.reached():
-                if not self._run_on_device(stream, batches[0], start):
+                if not self._run_on_device(stream, next(iter(batches)), start, writes_back=True):
                     return False
-                batches.popleft()
+                batches.popitem(last=False)
         return True
 
-    def _run_on_device(self, stream: CopyStream, batch: _Batch, start: Event) -> bool:
+    def _can_be_late(self, batch: _Batch) -> bool:
+        """The CPU will not see the weights, so those must be nothing but the rounded masters."""
+        segment, span = batch.spans[0]
+        return batch.job.unwritten and not self._prefetcher.has(batch.job.bucket, segment.exp_avg, span)
+
+    def _feed_readers(
+        self, candidates: deque[_Batch], batches: OrderedDict[_Batch, None], start: Event, cpu_factors: dict
+    ) -> None:
+        for stream in self._streams.readers:
+            while candidates and candidates[0] not in batches:
+                candidates.popleft()
+            if candidates and self._late.has_room and stream.last.reached():
+                batch = candidates.popleft()
+                if self._run_on_device(stream, batch, start, writes_back=False):
+                    self._late.add(batch.job.bucket, batch.segments(cpu_factors))
+                    del batches[batch]
+                else:
+                    candidates.clear()
+
+    def _run_on_device(self, stream: CopyStream, batch: _Batch, start: Event, writes_back: bool) -> bool:
         """False, with nothing changed, if the device has no room."""
         job, bucket, segments = batch.job, batch.job.bucket, batch.segments()
-        has_master = bucket.weights.master is not None
+        has_master = bucket.weights.has_master
         on_cpu = [name for name in _TENSORS if name != "weight" or (bucket.kind.streamed and has_master)]
 
         def fetched(whole: AdamSegment, span: slice, name: str) -> Tensor:
@@ -177,22 +210,24 @@ class OffloadedUpdate:
                 return False
             on_device = [segment._replace(**copy) for segment, copy in zip(segments, copies)]
             zero_kernels.adam_(on_device if has_master else [each._replace(weight=each.master) for each in on_device])
-            for original, updated in zip(segments, on_device):
+            for original, updated in zip(segments, on_device) if writes_back else ():
                 for name in on_cpu:
                     if name != "grad":
                         stream.copy(getattr(original, name), getattr(updated, name))
         job.batches_left -= 1
         job.weights_ready.append(stream.last)
-        # A master that is the shard itself has too many writers to be fetched ahead.
-        names = ("exp_avg", "exp_avg_sq", "master") if has_master else ("exp_avg", "exp_avg_sq")
-        job.taken_by_device += [(getattr(segment, name), span) for segment, span in batch.spans for name in names]
+        job.device_took_any = True
+        if writes_back:
+            # A master that is the shard itself has too many writers to be fetched ahead.
+            names = ("exp_avg", "exp_avg_sq", "master") if has_master else ("exp_avg", "exp_avg_sq")
+            job.written_back += [(getattr(segment, name), span) for segment, span in batch.spans for name in names]
         return True
 
     # The CPU's part
 
     def _prepare_for_cpu(self, batch: _Batch, start: Event, cpu_factors: dict) -> _CpuBatch:
         job, kind, buffer, stream = batch.job, batch.job.bucket.kind, next(self._buffers), self._streams.to_cpu
-        segments = [segment._replace(factor=cpu_factors.get(segment.factor)) for segment in batch.segments()]
+        segments = batch.segments(cpu_factors)
         weights = [] if kind.streamed else [segment.weight for segment in segments]
         with stream.after(start, buffer.read, job.gradients_arrived):
             if weights:

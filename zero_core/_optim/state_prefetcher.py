@@ -41,7 +41,8 @@ class _Copies:
 
     backwards: int = 0  # that have brought it gradients since its last update
     backwards_expected: int = 0  # as many as came before that update
-    wanted: list[_Wanted] = field(default_factory=list)  # what the device took in that update
+    wanted: list[_Wanted] = field(default_factory=list)  # what the device took in that update, and wrote back
+    device_took_any: bool = False
     state: dict[tuple, _Copy] = field(default_factory=dict)
     gradients: dict[tuple, _Copy] = field(default_factory=dict)
 
@@ -89,7 +90,7 @@ class StatePrefetcher:
         room = self._room()
         if copies.backwards < copies.backwards_expected:
             return False
-        kept = nbytes if copies.wanted and nbytes <= room else 0
+        kept = nbytes if copies.device_took_any and nbytes <= room else 0
         self._fetch(room - kept)
         return bool(kept)
 
@@ -144,6 +145,9 @@ class StatePrefetcher:
                 for key in [key for key, copy in kind.items() if copy.version != torch_tensors.version(copy.original)]:
                     del kind[key]
 
+    def has(self, bucket: Bucket, original: Tensor, span: slice) -> bool:
+        return bucket in self._copies and _key(original, span) in self._copies[bucket].state
+
     def take(self, bucket: Bucket, original: Tensor, span: slice, stream: CopyStream) -> Tensor | None:
         """The copy, if there is one. Call it inside `stream.after`."""
         copies, key = self._copies.get(bucket) or _Copies(), _key(original, span)
@@ -153,11 +157,14 @@ class StatePrefetcher:
         copy.filled.wait()
         return stream.keep(copy.values)
 
-    def note_update(self, bucket: Bucket, taken: list[tuple[Tensor, slice]]) -> None:
-        """The device has updated these spans of tensors in CPU memory, so it will probably take them next time too."""
+    def note_update(self, bucket: Bucket, taken: list[tuple[Tensor, slice]], device_took_any: bool) -> None:
+        """The device has written back these spans of tensors in CPU memory, and will probably take them again.
+
+        No `LateUpdate` has any of them, so they can be fetched while that runs.
+        """
         backwards = self._copies.pop(bucket, _Copies()).backwards
         wanted = [_Wanted(weakref.ref(bucket), weakref.ref(tensor), span) for tensor, span in taken]
-        self._copies[bucket] = _Copies(backwards_expected=backwards, wanted=wanted)
+        self._copies[bucket] = _Copies(backwards_expected=backwards, wanted=wanted, device_took_any=device_took_any)
 
 
 def _key(original: Tensor, span: slice) -> tuple[int, int, int]:

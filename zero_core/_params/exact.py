@@ -48,7 +48,7 @@ def whole_values(zparams: Iterable[ZeroParam]) -> Iterator[tuple[ZeroParam, Tens
 
 def _exact_flat(bucket: Bucket[ZeroParam]) -> Tensor | None:
     """None if the parameters themselves hold every bit."""
-    if bucket.weights.resident and bucket.weights.master is None:
+    if bucket.weights.resident and not bucket.weights.has_master:
         return None
     masters, weights, loaded = bucket.request_exact()
     exact = reconciled(masters, weights)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .._base import torch_autograd, torch_tensors
 from .._base.errors import warn_once
 from .._base.modes import internal
+from .._storage import deferred
 from .._storage.layout import ParamLayout, dense_stride
 from . import init_shards
 from .bucket import Bucket
@@ -45,7 +46,7 @@ class ZeroParam:
 
     layout: ParamLayout
     weight: Tensor  # its local shard of the bucket's weights
-    master: Tensor  # the same at full precision; `weight` itself if that has it
+    _master: Tensor
 
     def __init__(self, param: nn.Parameter, name: str, model: Any, loose: bool, split: Split | None) -> None:
         self.public = param  # what the model and the optimizers hold
@@ -74,6 +75,12 @@ class ZeroParam:
         """`bucket`, for callers that know that it has one."""
         assert self.bucket is not None
         return self.bucket
+
+    @property
+    def master(self) -> Tensor:
+        """`weight` at full precision; `weight` itself if that has it."""
+        deferred.wait_for(self._master)
+        return self._master
 
     @property
     def is_split(self) -> bool:
@@ -227,7 +234,7 @@ class ZeroParam:
         """Makes the parameter a plain one that holds `value`."""
         if self.bucket is not None:  # `value` is then a view of a whole bucket, which it must not keep alive.
             value = value.new_empty_strided(value.shape, dense_stride(value)).copy_(value)
-            del self.weight, self.master
+            del self.weight, self._master
         self.param.__class__ = self.own_class
         self.param.data = value
         self.state = ParamState.PLAIN
@@ -242,7 +249,7 @@ class ZeroParam:
     def _find_local_shards(self, weight: Tensor | None = None) -> None:
         weights, span = self.home.weights, self.layout.in_shard
         self.weight = weights.shard[span] if weight is None else weight
-        self.master = self.weight if weights.master is None else weights.master[span]
+        self._master = self.weight if weights.master is None else weights.master[span]
 
     # Values
 

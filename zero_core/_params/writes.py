@@ -140,7 +140,7 @@ class WriteTracker:
 
     def before_release(self) -> None:
         self._versions = self.fetched = None
-        if self._weights.master is None:  # They were of the gathered weights. An offloaded bucket's are of its shard.
+        if not self._weights.has_master:  # They were of the gathered weights. An offloaded bucket's are of its shard.
             self.rounded = None
         if self._divergence is None:
             self._seen = None

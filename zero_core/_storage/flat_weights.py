@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import deferred
 from .layout import BucketLayout
 from .offload_store import WEIGHTS, OffloadStore
 from .streams import ComputeStream
@@ -24,9 +25,9 @@ class FlatWeights:
         self.dtype = dtype
         self.device = device
         self.resident = resident
-        self.master: Tensor | None = None
         self.exposed = False  # whether the program can have written to `flat`
         self.stream = ComputeStream(device)  # on which `flat` was last gathered
+        self._master: Tensor | None = None
         self._shard: Tensor | None = None
         self._flat: Tensor | torch.UntypedStorage | None = None
 
@@ -82,6 +83,19 @@ class FlatWeights:
     def shard(self, shard: Tensor) -> None:
         """Only for a bucket that is not resident."""
         self._shard = shard
+
+    @property
+    def has_master(self) -> bool:
+        return self._master is not None
+
+    @property
+    def master(self) -> Tensor | None:
+        deferred.wait_for(self._master)
+        return self._master
+
+    @master.setter
+    def master(self, master: Tensor | None) -> None:
+        self._master = master
 
     @property
     def exact_shard(self) -> Tensor:

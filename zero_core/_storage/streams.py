@@ -15,6 +15,7 @@ from .._base import torch_tensors
 from .._base.errors import ZeroError
 
 PIPELINES = 3
+READERS = 2
 _NOTHING = contextlib.nullcontext()
 
 T = TypeVar("T")
@@ -125,6 +126,7 @@ class CopyStreams:
         self.to_cpu = CopyStream(device)
         # Each of these copies in, computes and copies out. Several at once keep PCIe busy in both directions.
         self.pipelines = [CopyStream(device) for _ in range(PIPELINES)]
+        self.readers = [CopyStream(device) for _ in range(READERS)]  # These copy nothing out.
 
 
 class PerDevice(dict[torch.device, T]):
