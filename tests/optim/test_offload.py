@@ -131,7 +131,8 @@ def test_state_comes_in_during_a_steps_last_backward_and_goes_at_the_next_forwar
     def prefetched():
         return sum(len(copies.state) + len(copies.gradients) for copies in prefetcher._copies.values())
 
-    with slow_link(batch=100):  # several batches to a tensor, so that writing one back must not void the others
+    writes_all_back = mock.patch.object(OffloadedUpdate, "_feed_readers")
+    with slow_link(batch=100), writes_all_back:  # several batches to a tensor: to write one back must not void the rest
         run = Run(settings_for(2, offload_optimizer=True))
         model, optimizer = run.start()
         prefetcher, counts = run.engines[model]._services.offloading.prefetchers[model.head.weight.device], []
