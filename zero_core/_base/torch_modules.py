@@ -1,6 +1,5 @@
 """The private parts of nn.Module that the core relies on."""
 
-import itertools
 import operator
 import sys
 import traceback
@@ -43,10 +42,9 @@ def _is_running(code: CodeType) -> bool:
     return frame is not None
 
 
-def child_slots(modules: Iterable[nn.Module]) -> list[nn.Module | None]:
-    """The children of them all. This is several times quicker than `children()`."""
-    tables = map(operator.attrgetter("_modules"), modules)
-    return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), tables)))
+def child_tables(modules: Iterable[nn.Module]) -> list[Any]:
+    """The dict of each one's children, by name. A scripted module has an object of another class there."""
+    return list(map(operator.attrgetter("_modules"), modules))
 
 
 def ignored_by_ddp(model: nn.Module) -> set[str]:

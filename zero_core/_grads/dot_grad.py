@@ -7,6 +7,7 @@ works without a hook.
 from torch import Tensor
 
 from .._base.torch_tensors import grad_of
+from .._params.bucket import BucketKind
 from .._params.param import ZeroParam
 from .local_shard import GradientOps, GradShard
 from .registry import ShardRegistry
@@ -54,12 +55,18 @@ class SpareGrads(dict[ZeroParam, ShardedTensor]):
         self._gradients = gradients
 
     def __missing__(self, zparam: ZeroParam) -> ShardedTensor:
-        kind, param = zparam.home.kind, zparam.param
-        shard = GradShard(self._registry, self._gradients, zparam.layout, kind.sum_dtype, kind.device, id(param))
-        shard.offloaded = kind.offloaded
-        dtype = shard.dtype if param.grad_dtype is None else param.dtype  # GradScaler refuses fp16 gradients.
-        self[zparam] = grad = ShardedTensor.over(shard, dtype)
-        return grad
+        self.make(zparam.home.kind, [zparam])
+        return self[zparam]
+
+    def make(self, kind: BucketKind, zparams: list[ZeroParam]) -> None:
+        """For parameters of one bucket. Those that have a spare keep it."""
+        registry, gradients, sum_dtype, device = self._registry, self._gradients, kind.sum_dtype, kind.device
+        for zparam in zparams:
+            if zparam not in self:
+                param = zparam.param
+                shard = GradShard(registry, gradients, zparam.layout, sum_dtype, device, id(param), kind.offloaded)
+                # It is None for fp16 weights, since GradScaler refuses fp16 gradients.
+                self[zparam] = ShardedTensor.over(shard, sum_dtype if param.grad_dtype is None else param.dtype)
 
     def claim(self, zparam: ZeroParam) -> GradShard:
         """Makes the spare the parameter's `.grad`."""

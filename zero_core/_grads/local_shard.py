@@ -127,6 +127,7 @@ class GradShard(LocalShard):
         dtype: torch.dtype,
         device: torch.device,
         param_id: int,
+        offloaded: bool,
     ) -> None:
         LocalShard.__init__(self, registry, layout, dtype, device)
         self.gradients = gradients
@@ -139,7 +140,7 @@ class GradShard(LocalShard):
         self.edits: tuple[tuple[int, Edit | None], ...] = ()  # since the last reduction; None if not repeatable
         self.contributed = False  # whether this rank has had a gradient of its own since the last zeroing
         self.aliases: tuple[_Source | _Copy, ...] = ()  # tensors that would share its memory in plain PyTorch
-        self.offloaded: Offloaded | bool = False  # If it is not False, `local` is in CPU memory.
+        self.offloaded: Offloaded | bool = offloaded  # If it is not False, `local` is in CPU memory.
 
     def unscaled(self) -> Tensor:
         """The elements without `factor`. A first gradient after zeroing may still be in 16 bits."""

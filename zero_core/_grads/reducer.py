@@ -73,6 +73,7 @@ class GradReducer:
         """For the bucket of a parameter whose gradient has just come. Those in `arrived` have had theirs already."""
         bucket = first.home
         expected: dict[ZeroParam, ShardedTensor | None] = {}
+        without_grad = []
         with internal():
             self._coordinator.expect_request_for(bucket)
             self.flush(first.model.bucket_bytes)
@@ -83,15 +84,17 @@ class GradReducer:
                 if zparam.state is ParamState.ASSIGNED and zparam.no_longer_fits():  # Else it has no hook of ours.
                     expected[zparam] = None
                 elif torch_tensors.grad_of(zparam.param) is None:
-                    expected[zparam] = self._spares[zparam]
+                    without_grad.append(zparam)
                 else:
                     shard = live_shard(zparam)
                     expected[zparam] = zparam.param.grad if shard and not shard.aliases else None  # type: ignore[assignment]
+            self._spares.make(bucket.kind, without_grad)
+        expected.update({zparam: self._spares[zparam] for zparam in without_grad})
         self.staged[bucket] = staging = Staging(expected, self._streams[bucket.kind.device], factor)
         return staging
 
     def enqueue(self, staging: Staging, zparam: ZeroParam, shard: GradShard, whole: Tensor) -> None:
-        """Nothing else may hold `whole`."""
+        """Nothing may write to `whole` until the bucket is launched."""
         staging.unreduced[zparam] = (shard, whole)
         staging.expected.pop(zparam, None)
         if not staging.expected:
@@ -100,7 +103,7 @@ class GradReducer:
     def enqueue_sum(
         self, staging: Staging, zparam: ZeroParam, shard: GradShard, grad: Tensor | None, factor: float
     ) -> None:
-        """Enqueues `grad`, which others may hold, plus what is staged or unsent for the same shard, which is ours."""
+        """Enqueues `grad` plus what is staged or unsent for the same shard. Only the last is ours to write to."""
         staged_for, earlier = staging.unreduced.get(zparam, (None, None))
         if shard.unsent is not None and staging.factor != 1:
             shard.unsent.div_(staging.factor)
@@ -111,7 +114,7 @@ class GradReducer:
         is_sum = len(parts) > 1 or shard.unsent is not None or is_rescaled
         if is_sum and _travel_dtype(zparam.home, in_sum_dtype=False) != shard.dtype:
             staging.in_sum_dtype = True
-        whole = parts[0].to(shard.dtype if is_sum else parts[0].dtype, copy=parts[0] is grad)
+        whole = parts[0].to(shard.dtype if is_sum else parts[0].dtype, copy=parts[0] is not shard.unsent)
         for part in parts[1:]:
             whole.add_(part)
         shard.unsent = None

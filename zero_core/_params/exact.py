@@ -12,7 +12,7 @@ from .._base.modes import internal
 from .._storage.spill import Spill
 from . import init_shards, sleeping
 from .bucket import Bucket
-from .param import PARAMS, ZeroParam
+from .param import PARAMS, ParamState, ZeroParam
 from .writes import judged, reconciled
 
 
@@ -64,12 +64,13 @@ def _exact_flat(bucket: Bucket[ZeroParam]) -> Tensor | None:
 class Assignments:
     """Before a step, takes every write and every assignment to `.data` into the shards. All ranks make one.
 
-    Where the program still holds the memory that it assigned, `give_back` afterwards copies the update there.
+    The parameters have just been scanned. Where the program still holds the memory that it assigned, `give_back`
+    afterwards copies the update there.
     """
 
     def __init__(self, zparams: list[ZeroParam]) -> None:
         buckets = {zparam.home for zparam in zparams}
-        assigned = [zparam for zparam in zparams if not zparam.is_in_bucket()]
+        assigned = [zparam for zparam in zparams if zparam.state is ParamState.ASSIGNED and not zparam.is_in_bucket()]
         for bucket in buckets:
             if not bucket.weights.resident:
                 bucket.writes.settle()

@@ -1,6 +1,5 @@
 """Tells whether a model has got new modules or parameters, which spares each step a search of the whole model."""
 
-import operator
 import weakref
 
 from torch import nn
@@ -16,14 +15,14 @@ class ModuleTree:
         self.wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # built around the model since it was sharded
         self._ids: set[int] = set()
         self._containers: list[nn.Module] = []
-        self._children: list[nn.Module | None] = []
+        self._children: list[dict] = []
 
     def remember(self, root: nn.Module) -> None:
         modules = list(root.modules())
         self.has_changed = False
         self._ids = set(map(id, modules))
         self._containers = [module for module in modules if _is_container(module)]
-        self._children = torch_modules.child_slots(self._containers)
+        self._children = [table.copy() for table in torch_modules.child_tables(self._containers)]
 
     def note_registration(self, parent: nn.Module, child: object) -> bool:
         """Torch is about to give `parent` a module or a parameter. True if the model grows by that."""
@@ -38,10 +37,10 @@ class ModuleTree:
 
     def look_for_unannounced(self) -> None:
         """Torch calls no hook for `ModuleList.insert`, nor for `module._modules[name] = other`."""
-        now = torch_modules.child_slots(self._containers)
-        if len(now) != len(self._children) or not all(map(operator.is_, now, self._children)):
+        if torch_modules.child_tables(self._containers) != self._children:
             self.has_changed = True
 
 
 def _is_container(module: nn.Module) -> bool:
-    return isinstance(module, nn.ModuleList | nn.Sequential) or bool(torch_modules.child_slots([module]))
+    (table,) = torch_modules.child_tables([module])
+    return isinstance(table, dict) and (isinstance(module, nn.ModuleList | nn.Sequential) or bool(table))

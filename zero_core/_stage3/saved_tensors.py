@@ -136,11 +136,14 @@ class SavedTensorHooks:
             return whole.as_strided(shape, stride, whole.storage_offset() + offset)
 
     def _unpack_parameter(self, zparam: ZeroParam, version: int) -> Tensor:
-        with internal():
+        with no_torch_overrides():
             if version != torch_tensors.version(zparam.param):
                 _changed_in_place(zparam.param, version)
             bucket = zparam.bucket
-            if bucket is None or bucket.weights.resident or not zparam.is_in_bucket():
+            if bucket is None or bucket.weights.resident:
+                return zparam.param.data
+        with internal():
+            if not zparam.is_in_bucket():
                 return zparam.param.data
             flat = self._in_use(bucket)
             return zparam.layout.view_in(self._gather(bucket) if flat is None else flat)
