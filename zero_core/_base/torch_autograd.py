@@ -45,11 +45,6 @@ def is_ordinary(grad: Tensor | None) -> bool:
     return type(grad) is Tensor and not grad.is_inference() and storage_id(grad) != 0
 
 
-def is_cuda_graphs_output(grad: Tensor) -> bool:
-    """Of `mode="reduce-overhead"`. While any alias lives, no graph writes there again until the next iteration."""
-    return torch._C._is_cached_tensor(grad)  # type: ignore[attr-defined]
-
-
 def references(grads: tuple) -> tuple[int, ...]:
     """In a node's pre-hook: those from C++ and Python to its gradient, the memory, and the base if it is a view.
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._base import torch_autograd
 from .._base.errors import ZeroError, warn_once
 from .._base.modes import internal, no_torch_overrides
-from .._base.torch_tensors import grad_of, has_hooks, set_grad
+from .._base.torch_tensors import grad_of, set_grad
 from .._params.model_params import ModelParams
 from .._params.param import HOOKED, PARAMS, ZeroParam
 from .dot_grad import SpareGrads, live_shard, whole_gradient
@@ -62,8 +62,11 @@ class GradAccumulator:
             if present is not None or self._spares.get(zparam) is not expected_grad:
                 return False
             set_grad(param, self._spares.pop(zparam))
+        # All that a CUDA graph gives are shared. They cannot be held until their bucket is full: a recomputed forward
+        # may overwrite them, and torch records the later graphs again if more is alive than at their recording.
         if not is_unshared:
-            grad = _safe_to_hold(grad, param)
+            with internal():
+                grad = grad.clone()
         self.arrived[zparam] = shard = expected_grad.shard
         shard.contributed = True
         self._reducer.enqueue(staging, zparam, shard, grad)
@@ -147,14 +150,6 @@ class GradAccumulator:
 
     def _staging_for(self, zparam: ZeroParam, factor: float) -> Staging:
         return self._reducer.staged.get(zparam.bucket) or self._reducer.open(zparam, self.arrived, factor)  # type: ignore[arg-type]
-
-
-def _safe_to_hold(grad: Tensor, param: Tensor) -> Tensor:
-    """A gradient waits for the rest of its bucket, and whoever shares its memory might write to it meanwhile."""
-    if torch_autograd.is_cuda_graphs_output(grad) and not has_hooks(param):
-        return grad.detach()  # Autograd sees this alias, and so adds nothing to that memory in place.
-    with internal():
-        return grad.clone()
 
 
 def _refuse_unsupported(zparam: ZeroParam, grad: Tensor, keeps_graph: bool) -> None:

@@ -94,7 +94,7 @@ class GradReducer:
         return staging
 
     def enqueue(self, staging: Staging, zparam: ZeroParam, shard: GradShard, whole: Tensor) -> None:
-        """Nothing may write to `whole` until the bucket is launched."""
+        """Nothing else may hold `whole`."""
         staging.unreduced[zparam] = (shard, whole)
         staging.expected.pop(zparam, None)
         if not staging.expected:
@@ -103,7 +103,7 @@ class GradReducer:
     def enqueue_sum(
         self, staging: Staging, zparam: ZeroParam, shard: GradShard, grad: Tensor | None, factor: float
     ) -> None:
-        """Enqueues `grad` plus what is staged or unsent for the same shard. Only the last is ours to write to."""
+        """Enqueues `grad`, which others may hold, plus what is staged or unsent for the same shard, which is ours."""
         staged_for, earlier = staging.unreduced.get(zparam, (None, None))
         if shard.unsent is not None and staging.factor != 1:
             shard.unsent.div_(staging.factor)
@@ -114,7 +114,7 @@ class GradReducer:
         is_sum = len(parts) > 1 or shard.unsent is not None or is_rescaled
         if is_sum and _travel_dtype(zparam.home, in_sum_dtype=False) != shard.dtype:
             staging.in_sum_dtype = True
-        whole = parts[0].to(shard.dtype if is_sum else parts[0].dtype, copy=parts[0] is not shard.unsent)
+        whole = parts[0].to(shard.dtype if is_sum else parts[0].dtype, copy=parts[0] is grad)
         for part in parts[1:]:
             whole.add_(part)
         shard.unsent = None
