@@ -1,5 +1,6 @@
 """The part of an offloaded update that the CPU makes after `step()` has returned. No program may be able to tell."""
 
+import gc
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ import torch
 from tests.support.harness import Run, Tower, assert_same, settings_for
 from tests.support.ranks import DEVICE
 from tests.support.slow_link import slow_link
+from zero_core._comm.communicator import Communicator
 from zero_core._optim import late_update
 from zero_core._optim.late_update import LateUpdate
 from zero_core._optim.offloaded_update import OffloadedUpdate
@@ -122,6 +124,28 @@ def test_a_steady_loop_does_not_wait_before_backward_and_takes_no_new_memory():
             optimizer.step()
             optimizer.zero_grad()
     assert len(addresses) == 1
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("where", ["all_gather_", "start"])
+def test_nothing_of_an_interrupted_step_reaches_a_checkpoint_that_is_loaded_after_it(where, tmp_path):
+    with slow_link(batch=50), mock.patch.object(OffloadedUpdate, "_feed_pipelines", return_value=True):
+        run = Run({"stage": 2, "param_dtype": torch.bfloat16, "offload_optimizer": True})
+        model, optimizer = run.start()
+        run.train(model, optimizer, 2)
+        run.engines[model].save(tmp_path / "saved")
+        saved = run.engines[model].full_state_dict()
+        interrupt = mock.patch.object(LateUpdate if where == "start" else Communicator, where)
+        with interrupt as method, pytest.raises(KeyboardInterrupt) as traceback:
+            method.side_effect = KeyboardInterrupt
+            run.train(model, optimizer, 1)
+        run.engines[model].load(tmp_path / "saved")
+        del traceback, method, interrupt
+        gc.collect()
+        assert_same(run.engines[model].full_state_dict(), saved, 0)
+        optimizer.param_groups[0]["lr"] = 0
+        run.train(model, optimizer, 1)
+        assert_same(run.engines[model].full_state_dict(), saved, 0)
 
 
 def test_the_share_follows_what_the_cpu_gets_done_in_time():

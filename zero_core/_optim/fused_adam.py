@@ -1,7 +1,8 @@
 """Adam and AdamW by our own kernels: one pass that unscales, clips, updates the master and rounds the weight."""
 
+import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ class FusedAdam:
             state[name] = self._state.wrap(zparam, zparam.home.zeros_like_master(zparam.master))
         return state
 
-    def update(self, work: Work) -> Iterator[list[Bucket]]:
+    def update(self, work: Work) -> Generator[list[Bucket], None, None]:
         """Yields buckets once their update is launched, so that their gather can overlap with the next update."""
         settings: dict[tuple, AdamSettings] = {}
         for buckets in launches(bucket for bucket in work if not bucket.kind.offloaded):
@@ -54,8 +55,9 @@ class FusedAdam:
             yield buckets
         for device, buckets in _offloaded_by_device(work).items():
             segments = {bucket: self._segments(work[bucket], settings) for bucket in buckets}
-            for bucket in self._offloaded[device].run(segments):
-                yield [bucket]
+            with contextlib.closing(self._offloaded[device].run(segments)) as updated:
+                for bucket in updated:
+                    yield [bucket]
 
     def order(self, work: Work) -> list[list[Bucket]]:
         """What `update` yields."""

@@ -43,6 +43,7 @@ class LateUpdate:
         else:
             self._limit = max(self._limit, self._taken * _GROWTH, layout.BATCH)
         self._work, self._taken = [], 0
+        self._segments.clear()  # of a step that was interrupted, after which a checkpoint may have been loaded
 
     def add(self, bucket: Bucket, segments: list[AdamSegment]) -> None:
         """The device has updated these weights, which the program had not written to. The rest is in CPU memory."""

@@ -15,7 +15,7 @@ read, update and write a batch, piece by piece, so that the disk always has work
 import functools
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -105,7 +105,7 @@ class OffloadedUpdate:
         self._buffers = itertools.cycle([_Buffer() for _ in range(_BUFFERS)])
         self._late = LateUpdate()
 
-    def run(self, segments: dict[Bucket, list[AdamSegment]]) -> Iterator[Bucket]:
+    def run(self, segments: dict[Bucket, list[AdamSegment]]) -> Generator[Bucket, None, None]:
         """Yields the buckets `from_both_ends`, each once the current stream can use its new weights."""
         self._late.begin_step(sum(len(segment.master) for each in segments.values() for segment in each))
         jobs = self._jobs(list(segments))

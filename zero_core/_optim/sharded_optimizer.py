@@ -225,7 +225,7 @@ class ShardedOptimizer:
 
     def step_for_others(self, notes: list[Any]) -> None:
         """Its shards are still to be updated."""
-        for model in self.models:
+        for model in self._models_of_params():
             model.scan()
         agreed = self._agree(self._members(), notes)
         self.stepper.update(agreed, torch_optim.bare_step(self.optimizer), may_fuse=not self._is_patched, loss=None)

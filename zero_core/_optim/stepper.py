@@ -6,6 +6,7 @@ or MasterParamSwap     or by the optimizer's own code
 share_new_weights      gather them
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -73,8 +74,11 @@ class Stepper:
             self._make_adam_state(agreed)
             is_safe = self._has_fused and not any(bucket.kind.offloaded for bucket in work)
             self._has_fused = True
-            updates, order = self.fused.update(work), functools.partial(self.fused.order, work)
-            self._raise_if(share_new_weights(agreed, updates, order, self._coordinator, self._audit, is_safe=is_safe))
+            order = functools.partial(self.fused.order, work)
+            # After Ctrl-C the traceback would keep it open, and its last part would run at any later time.
+            with contextlib.closing(self.fused.update(work)) as updates:
+                error = share_new_weights(agreed, updates, order, self._coordinator, self._audit, is_safe=is_safe)
+            self._raise_if(error)
 
     def _make_adam_state(self, agreed: Agreed) -> None:
         """This is when memory most often runs out. If it does on any rank, all raise, and nothing has changed."""
