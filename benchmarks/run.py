@@ -28,14 +28,15 @@ class Suite(NamedTuple):
     device: str = "cuda"
 
 
-SLOW, CLOSE = "--warmup 2 --turns 1", "--turns 6 --steps 4"
+SLOW, CLOSE = "--warmup 2 --turns 1", "--turns 7 --steps 3"
 LORA = f"--lora --tokens 1024 {CLOSE}"
 SUITES = {
     "full": Suite(
-        "1.24B, full fine-tuning", "floor,zero2,zero3 torch,fsdp2-kept,fsdp2 ds2,ds3", f"--tokens 8192 {SLOW}"
+        "1.24B, full fine-tuning",
+        "torch,zero2,zero3 floor,fsdp2-kept,fsdp2 ds2,ds3",
+        "--tokens 8192,1024 --turns 4 --steps 3",
     ),
-    "short": Suite("1.24B, full fine-tuning", "torch,zero2,zero3,floor", f"--tokens 1024 {CLOSE}"),
-    "lora": Suite("1.24B, LoRA", "torch,zero2,zero3,floor", LORA),
+    "lora": Suite("1.24B, LoRA", "torch,zero2,zero3,floor fsdp2,ds2,ds3", LORA),
     "compiled": Suite("1.24B, LoRA, blocks compiled", "torch,zero2,zero3", f"{LORA} --compile blocks"),
     "graphs": Suite(
         "1.24B, LoRA, blocks as CUDA graphs", "torch,zero2,zero3", f"{LORA} --compile blocks --graphs --warmup 6"
@@ -45,8 +46,13 @@ SUITES = {
         "torch,zero2,zero3",
         f"{LORA} --compile whole --graphs --warmup 6",
     ),
+    "release": Suite(
+        "1.24B, beside the old checkout", "old-zero2,zero2 old-zero3,zero3", "--tokens 8192,1024 --turns 5 --steps 3"
+    ),
     "offload": Suite(
-        "1.24B, offload", "zero2-offload,zero3-offload,fsdp2-offload ds2-offload,ds3-reflow", f"--tokens 8192 {SLOW}"
+        "1.24B, offload",
+        "old-zero2-offload,zero2-offload,zero3-offload ds2-offload,ds3-reflow,fsdp2-offload",
+        "--tokens 8192 --warmup 4 --turns 2 --steps 4",
     ),
     "largest": Suite(
         "16B, full fine-tuning within 78 GiB",
@@ -63,18 +69,23 @@ SUITES = {
         "ddp,zero2,fsdp2-kept,zero3,fsdp2,ds2,ds3",
         "--ranks 2 --model 36m --tokens 8192 --turns 2 --trace {out}",
     ),
+    "lora-nccl": Suite(
+        "1.24B, LoRA, two NCCL ranks", "ddp,zero2,zero3", "--ranks 2 --lora --tokens 1024 --turns 2 --steps 2"
+    ),
     "gloo": Suite(
         "36M, two CPU ranks", "ddp,zero2,fsdp2-kept,zero3 fsdp2,ds2,ds3", "--ranks 2 --model 36m --tokens 32", "cpu"
     ),
 }
 
 
-def run(name, out):
+def run(name, out, old):
     """False if it has failed."""
-    suite, has_deepspeed = SUITES[name], importlib.util.find_spec("deepspeed")
+    suite, missing = SUITES[name], ()
+    missing += () if old else ("old-",)
+    missing += () if importlib.util.find_spec("deepspeed") else ("ds",)
     groups = [group.split(",") for group in suite.engines.split()]
-    groups = [",".join(engine for engine in group if has_deepspeed or not engine.startswith("ds")) for group in groups]
-    flags = [flag.format(out=out) for flag in suite.flags.split()]
+    groups = [",".join(engine for engine in group if not engine.startswith(missing)) for group in groups]
+    flags = [flag.format(out=out) for flag in suite.flags.split()] + (["--old", old] if old else [])
     try:
         step_time.main([*flags, "--engines", *filter(None, groups), "--suite", name, "--rows", str(out / "rows.jsonl")])
     except RuntimeError:
@@ -140,6 +151,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", help=", ".join(SUITES))
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
+    parser.add_argument("--old", help="an earlier checkout of plain-zero, to compare with")
     parser.add_argument("--report-only", action="store_true", help="run nothing, and draw the rows that --out has")
     options = parser.parse_args(arguments)
     if unknown := set(options.suites) - set(SUITES):
@@ -149,7 +161,7 @@ def main(arguments=None):
     options.out.mkdir(parents=True, exist_ok=True)
     old = file.read_text().splitlines(keepends=True) if file.exists() else []
     file.write_text("".join(line for line in old if json.loads(line)["suite"] not in names))
-    failed = [name for name in names if not run(name, options.out)]
+    failed = [name for name in names if not run(name, options.out, options.old)]
     if rows := [json.loads(line) for line in file.read_text().splitlines()]:
         (options.out / "table.md").write_text(table(rows))
         print(table(rows))
