@@ -96,6 +96,15 @@ def test_a_clip_of_old_gradients_while_another_rank_saves_before_its_backward(st
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("foreach", [True, False])
+def test_a_skipped_backward_beside_old_gradients_that_were_clipped_and_are_not_reached_again(stage, foreach):
+    clip, first_layer = Clip("2", 0.02, foreach), Backward(((Pass((0,)),), ()))
+    program = small(stage)
+    steps = (Step((ALL, clip), (Zero("hand"),)), Step((first_layer, clip), (Zero("hand"),), times=2))
+    run(dataclasses.replace(program, settings=program.settings | {"bucket_mb": 1e-5}, steps=steps))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
 def test_a_clip_while_another_rank_saves_before_its_extra_backward(stage):
     run(small(stage, ALL, SaveAlone(1), ONLY_RANK_1, CLIP))
 

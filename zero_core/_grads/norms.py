@@ -148,8 +148,8 @@ class GradNorms:
     def _measure(self, model_id: int, order: float) -> None:
         """A request."""
         shards = self.agreed_shards(_trainable(self._coordinator.find(model_id)))
-        if self._coordinator.save_waits:  # Only a gradient without edits can be given the other ranks' factor.
-            for shard in filter(None, shards):
+        for shard in filter(None, shards):
+            if shard.edits:  # Only a gradient without any can be given the other ranks' factor, if ours is wrong.
                 shard.close_edits()
         self.measure(_unmeasured(filter(None, shards), order), order)
 
