@@ -18,8 +18,10 @@ from tests.support.programs import (
     Backward,
     Clip,
     Edit,
+    Evaluate,
     Pass,
     Program,
+    Read,
     SaveAlone,
     ShardAgain,
     Step,
@@ -102,6 +104,14 @@ def test_a_skipped_backward_beside_old_gradients_that_were_clipped_and_are_not_r
     program = small(stage)
     steps = (Step((ALL, clip), (Zero("hand"),)), Step((first_layer, clip), (Zero("hand"),), times=2))
     run(dataclasses.replace(program, settings=program.settings | {"bucket_mb": 1e-5}, steps=steps))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("alone", [Read("optimizer", 0), Evaluate((((0,),), ()))], ids=["read", "forward"])
+def test_several_clips_between_which_one_rank_does_something_alone(stage, alone):
+    program = small(stage, ALL, Clip("1", 100), alone, Clip("2", 0.02, False), Clip("1", 100, True))
+    settings = program.settings | {"resident_fraction": 1}
+    run(dataclasses.replace(program, settings=settings, steps=(Step((ALL,)), *program.steps)))
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -211,6 +211,7 @@ class Coordinator:
 
     def _serve_until(self, mine: Request, note: Any, position: Position | None, summary: Summary | None) -> Any:
         """Returns the result of this rank's request, or the round that ended its wait."""
+        catches_up = self._postponed is not None and mine is self._postponed.wait
         while True:
             while step := self._next_replayed(mine):
                 request, target = step
@@ -229,6 +230,8 @@ class Coordinator:
                 if winner == mine:
                     return result
             elif winner == mine or winner.phase == Phase.MEET:
+                return agreed
+            if catches_up and self._postponed is None:  # To ask again would pair this wait with the others' next one.
                 return agreed
 
     def _next_replayed(self, mine: Request) -> Step | None:
