@@ -16,7 +16,8 @@ import functools
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -36,8 +37,10 @@ from .late_update import LateUpdate
 from .state_prefetcher import StatePrefetcher
 
 _AHEAD = 3  # batches that wait for the CPU
+_POLL = 0.002  # seconds between two looks at whether the device needs work
 _DISK_THREADS = 4
-_BUFFERS = 7  # for their weights, which stay until the copy to the device has read them
+_BUFFERS = 16  # for their weights, which stay until the copy to the device, behind the readers' copies, has read them
+_DISK_BUFFERS = 7
 _TENSORS = ("master", "weight", "grad", "exp_avg", "exp_avg_sq")
 
 T = TypeVar("T")
@@ -102,7 +105,7 @@ class OffloadedUpdate:
         self._prefetcher = prefetcher
         kernels = zero_kernels.backend(device), zero_kernels.backend(torch.device("cpu"))
         self._device_helps = kernels == ("triton", "native")  # Only these two agree bit for bit.
-        self._buffers = itertools.cycle([_Buffer() for _ in range(_BUFFERS)])
+        self._buffers = [_Buffer() for _ in range(_BUFFERS)]
         self._late = LateUpdate()
 
     def run(self, segments: dict[Bucket, list[AdamSegment]]) -> Generator[Bucket, None, None]:
@@ -114,6 +117,7 @@ class OffloadedUpdate:
         size = layout.BATCH // 4 if on_disk else layout.BATCH  # There memory is short, and each buffer holds a batch.
         batches = OrderedDict.fromkeys(batch for job in jobs for batch in _batches(job, segments[job.bucket], size))
         for_readers = deque(filter(self._can_be_late, batches))
+        buffers = itertools.cycle(self._buffers[: _DISK_BUFFERS if on_disk else None])
         start = Event(self._device)
         device_helps = self._device_helps and not on_disk
         threads, ahead = (_DISK_THREADS, _DISK_THREADS + 1) if on_disk else (1, _AHEAD)
@@ -121,7 +125,7 @@ class OffloadedUpdate:
         cpu_factors = {factor: factor.cpu() for factor in factors if factor is not None}
         # A thread of its own keeps the CPU kernel going while this one feeds the device.
         cpu = ThreadPoolExecutor(threads, "plain_zero_update", self._start_thread, (torch.get_num_threads(),))
-        on_cpu: deque[tuple[Callable[[], None], _CpuBatch]] = deque()
+        on_cpu: deque[tuple[Future, _CpuBatch]] = deque()
         try:
             for job in from_both_ends(jobs):
                 while job.batches_left:
@@ -129,11 +133,11 @@ class OffloadedUpdate:
                     if device_helps:
                         self._feed_readers(for_readers, batches, start, cpu_factors)
                     while batches and len(on_cpu) < ahead:
-                        batch = self._prepare_for_cpu(batches.popitem()[0], start, cpu_factors)
+                        batch = self._prepare_for_cpu(batches.popitem()[0], next(buffers), start, cpu_factors)
                         on_cpu.append((_submit(cpu, functools.partial(self._run_on_cpu, batch)), batch))
-                    if on_cpu:
-                        finish, batch = on_cpu.popleft()
-                        finish()
+                    if on_cpu and futures.wait([on_cpu[0][0]], _POLL if device_helps else None).done:
+                        future, batch = on_cpu.popleft()
+                        future.result()
                         self._send_weights(batch)
                 self._finish(job, updates_all=len(segments[job.bucket]) == len(job.bucket.members))
                 yield job.bucket
@@ -225,8 +229,8 @@ class OffloadedUpdate:
 
     # The CPU's part
 
-    def _prepare_for_cpu(self, batch: _Batch, start: Event, cpu_factors: dict) -> _CpuBatch:
-        job, kind, buffer, stream = batch.job, batch.job.bucket.kind, next(self._buffers), self._streams.to_cpu
+    def _prepare_for_cpu(self, batch: _Batch, buffer: _Buffer, start: Event, cpu_factors: dict) -> _CpuBatch:
+        job, kind, stream = batch.job, batch.job.bucket.kind, self._streams.to_cpu
         segments = batch.segments(cpu_factors)
         weights = [] if kind.streamed else [segment.weight for segment in segments]
         with stream.after(start, buffer.read, job.gradients_arrived):
@@ -280,12 +284,14 @@ def from_both_ends(items: list[T]) -> list[T]:
     return [items[-1 - turn // 2] if turn % 2 else items[turn // 2] for turn in range(len(items))]
 
 
-def _submit(executor: ThreadPoolExecutor, work: Callable[[], None]) -> Callable[[], None]:
-    """To call the result finishes `work`."""
+def _submit(executor: ThreadPoolExecutor, work: Callable[[], None]) -> Future:
     try:
-        return executor.submit(work).result
+        return executor.submit(work)
     except RuntimeError:  # Executors take no work once the main thread has returned.
-        return work
+        work()
+        done: Future = Future()
+        done.set_result(None)
+        return done
 
 
 def _batches(job: _Job, segments: list[AdamSegment], size: int) -> list[_Batch]:

@@ -18,7 +18,7 @@ from .._storage import device_memory
 from .._storage.layout import length
 from .._storage.streams import CopyStream, Event
 
-_UNDER_WAY = 2**29  # bytes; enough to keep PCIe busy from one gradient to the next
+_UNDER_WAY = 2**31  # bytes; enough to keep PCIe busy while the CPU is ahead of the device
 _LATE_GRADIENTS = 3  # of the largest bucket, which may come last: a tied weight has two, and their sum
 
 

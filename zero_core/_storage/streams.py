@@ -15,7 +15,7 @@ from .._base import torch_tensors
 from .._base.errors import ZeroError
 
 PIPELINES = 3
-READERS = 2
+READERS = 4
 _NOTHING = contextlib.nullcontext()
 
 T = TypeVar("T")
