@@ -72,6 +72,12 @@ SUITES = {
     "lora-nccl": Suite(
         "1.24B, LoRA, two NCCL ranks", "ddp,zero2,zero3", "--ranks 2 --lora --tokens 1024 --turns 2 --steps 2"
     ),
+    "release-gloo": Suite(
+        "36M, two CPU ranks, beside the old checkout",
+        "old-zero2,zero2 old-zero3,zero3",
+        "--ranks 2 --model 36m --tokens 32 --turns 8 --steps 4",
+        "cpu",
+    ),
     "gloo": Suite(
         "36M, two CPU ranks", "ddp,zero2,fsdp2-kept,zero3 fsdp2,ds2,ds3", "--ranks 2 --model 36m --tokens 32", "cpu"
     ),
@@ -126,6 +132,7 @@ def chart(rows, path):
 
     plt.rcParams |= {"svg.fonttype": "none", "font.size": 9}
     compared = {title: members for title, members in panels(rows).items() if len(members) > 1}
+    compared = {title: members for title, members in compared.items() if "old checkout" not in title}
     heights = [len(members) + 1 for members in compared.values()]
     figure, axes = plt.subplots(
         len(compared),
