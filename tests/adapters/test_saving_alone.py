@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_
 
 from tests.support.harness import Run, Tower, adamw, assert_same, settings_for
-from tests.support.programs import Layerwise
+from tests.support.program_models import Layerwise
 from zero_core import ZeroError
 
 STAGES = pytest.mark.parametrize("stage", [2, 3])

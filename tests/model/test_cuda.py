@@ -126,4 +126,4 @@ def test_state_that_comes_in_early_does_not_raise_the_peak():
         optimizer.step()
         optimizer.zero_grad()
     # The first step may make cuBLAS's workspaces. The second still has no backward to tell it what is safe to fetch.
-    assert early[1] == 0 and early[-1] > 2**24 and peaks[-1] <= peaks[1] + 2**20
+    assert early[0] == early[1] == 0 and early[-1] > 2**24 and peaks[-1] <= peaks[1] + 2**20

@@ -13,6 +13,7 @@ from hypothesis import given
 
 from tests.support import budget, ranks
 from tests.support.harness import Run, Tower, assert_same, compare, settings_for
+from tests.support.program_models import Weight
 from tests.support.programs import (
     EDITS,
     Backward,
@@ -25,7 +26,6 @@ from tests.support.programs import (
     SaveAlone,
     ShardAgain,
     Step,
-    Weight,
     Zero,
     check,
 )

@@ -1,5 +1,6 @@
 """The part of an offloaded update that the CPU makes after `step()` has returned. No program may be able to tell."""
 
+import contextlib
 import gc
 import os
 import threading
@@ -18,6 +19,13 @@ from zero_core._optim.late_update import LateUpdate
 from zero_core._optim.offloaded_update import OffloadedUpdate
 from zero_core._storage import deferred, layout
 from zero_kernels import AdamSegment, AdamSettings
+
+
+@contextlib.contextmanager
+def nothing_written_back():
+    """Every batch that the device takes is left to the late update."""
+    with slow_link(batch=50), mock.patch.object(OffloadedUpdate, "_feed_pipelines", return_value=True):
+        yield
 
 
 def next_backward(run, model, optimizer, folder):
@@ -103,14 +111,14 @@ def test_whatever_follows_a_step_gets_the_resident_result_bit_for_bit(name, dtyp
         run.train(model, optimizer, 1)
         return run.records
 
-    with slow_link(batch=50), mock.patch.object(OffloadedUpdate, "_feed_pipelines", return_value=True):
+    with nothing_written_back():
         offloaded = result(True)
     assert_same(offloaded, result(False), 0)
 
 
 @pytest.mark.ranks(1)
 def test_a_steady_loop_does_not_wait_before_backward_and_takes_no_new_memory():
-    with slow_link(batch=50), mock.patch.object(OffloadedUpdate, "_feed_pipelines", return_value=True):
+    with nothing_written_back():
         run = Run(settings_for(3, offload_optimizer=True, offload_params=False, offload_path=None))
         model, optimizer = run.start()
         offload, addresses = run.engines[model]._services.offloading.gradients[model.head.weight.device], set()
@@ -129,7 +137,7 @@ def test_a_steady_loop_does_not_wait_before_backward_and_takes_no_new_memory():
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("where", ["all_gather_", "start"])
 def test_nothing_of_an_interrupted_step_reaches_a_checkpoint_that_is_loaded_after_it(where, tmp_path):
-    with slow_link(batch=50), mock.patch.object(OffloadedUpdate, "_feed_pipelines", return_value=True):
+    with nothing_written_back():
         run = Run({"stage": 2, "param_dtype": torch.bfloat16, "offload_optimizer": True})
         model, optimizer = run.start()
         run.train(model, optimizer, 2)

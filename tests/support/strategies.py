@@ -2,9 +2,9 @@
 
 from hypothesis import strategies as st
 
+from tests.support.program_models import OPTIMIZERS, Weight
 from tests.support.programs import (
     EDITS,
-    OPTIMIZERS,
     Backward,
     Clip,
     Collective,
@@ -22,7 +22,6 @@ from tests.support.programs import (
     Step,
     Swap,
     Toggle,
-    Weight,
     Zero,
 )
 
