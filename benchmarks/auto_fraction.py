@@ -27,10 +27,10 @@ def trial(fraction, flags):
     return row
 
 
-def main(arguments=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--by", type=float, default=0.05, help="the search's stride")
-    options, flags = parser.parse_known_args(arguments)
+    options, flags = parser.parse_known_args()
     flags = ["--engines", "zero3-offload", "--turns", "1", *flags]
     rows = [auto := trial("auto", flags)]
     while (last := rows[-1]["offload_fraction"]) and (row := trial(max(round(last - options.by, 2), 0), flags)):

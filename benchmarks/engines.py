@@ -1,6 +1,7 @@
 """The models, and each engine at its best documented settings. All use fp32 AdamW and clip the gradient norm at 1."""
 
 import functools
+import os
 
 import torch
 import torch.distributed as dist
@@ -38,6 +39,25 @@ NAMES = {
     "zero3-stream": "plain-zero stage 3, weights offloaded too",
 }
 NAMES |= {f"old-{engine}": f"{title}, the old checkout" for engine, title in NAMES.items() if engine.startswith("zero")}
+
+
+def start_ranks(simulated=None):
+    backend = "cuda:nccl,cpu:gloo" if DEVICE == "cuda" else "gloo"
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if DEVICE == "cuda":
+        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():  # NCCL must take them for hosts
+            os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+            os.environ["NCCL_IB_DISABLE"] = "1"
+            os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if simulated:
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=simulated)
+    elif "RANK" in os.environ:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
 
 def llama_config(name):

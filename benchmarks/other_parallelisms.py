@@ -21,7 +21,6 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers import AutoModelForCausalLM
 
 import engines
-import runners
 import zero_core
 from engines import DEVICE, DTYPE
 
@@ -102,7 +101,7 @@ def main():
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--turns", type=int, default=2)
     options = parser.parse_args()
-    runners.start_ranks()
+    engines.start_ranks()
     mesh = dist.init_device_mesh(DEVICE, (dist.get_world_size() // 2, 2), mesh_dim_names=("dp", options.kind))
     results = {engine: [] for engine in ("fsdp2-kept", "zero2", "fsdp2", "zero3")}
     for _ in range(options.turns):

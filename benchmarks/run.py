@@ -84,14 +84,20 @@ SUITES = {
 }
 
 
+def can_run(engine, old):
+    if engine.startswith("old-"):
+        return old is not None
+    return not engine.startswith("ds") or importlib.util.find_spec("deepspeed") is not None
+
+
 def run(name, out, old):
     """False if it has failed."""
-    suite, missing = SUITES[name], ()
-    missing += () if old else ("old-",)
-    missing += () if importlib.util.find_spec("deepspeed") else ("ds",)
+    suite = SUITES[name]
     groups = [group.split(",") for group in suite.engines.split()]
-    groups = [",".join(engine for engine in group if not engine.startswith(missing)) for group in groups]
-    flags = [flag.format(out=out) for flag in suite.flags.split()] + (["--old", old] if old else [])
+    groups = [",".join(engine for engine in group if can_run(engine, old)) for group in groups]
+    flags = [flag.format(out=out) for flag in suite.flags.split()]
+    if old is not None:
+        flags += ["--old", old]
     try:
         step_time.main([*flags, "--engines", *filter(None, groups), "--suite", name, "--rows", str(out / "rows.jsonl")])
     except RuntimeError:
@@ -154,13 +160,13 @@ def chart(rows, path):
     figure.savefig(path)
 
 
-def main(arguments=None):
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suites", nargs="*", help=", ".join(SUITES))
     parser.add_argument("--out", type=Path, default=Path("outputs/benchmarks"))
     parser.add_argument("--old", help="an earlier checkout of plain-zero, to compare with")
     parser.add_argument("--report-only", action="store_true", help="run nothing, and draw the rows that --out has")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     names = options.suites or [name for name, suite in SUITES.items() if suite.device == engines.DEVICE]

@@ -17,6 +17,7 @@ import time
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Otherwise the imports start CUDA, which a fork then cannot use.
 sys.modules["bitsandbytes"] = None  # PEFT would import it, and it starts CUDA in any case.
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -27,25 +28,6 @@ from engines import DEVICE
 ON_GPU = DEVICE == "cuda"
 
 
-def start_ranks(simulated=None):
-    backend = "cuda:nccl,cpu:gloo" if ON_GPU else "gloo"
-    os.environ.setdefault("LOCAL_RANK", "0")
-    if ON_GPU:
-        if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > torch.cuda.device_count():  # NCCL must take them for hosts
-            os.environ |= {"NCCL_HOSTID": os.environ["RANK"], "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
-            os.environ["NCCL_IB_DISABLE"] = "1"
-            os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    if simulated:
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=simulated)
-    elif "RANK" in os.environ:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-
-
 class Rank:
     """What runs in each process."""
 
@@ -54,7 +36,7 @@ class Rank:
             sys.path[:0] = [str(options.old), str(options.old / "kernels")]
         if options.expandable_segments:
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-        start_ranks(options.simulate_ranks)
+        engines.start_ranks(options.simulate_ranks)
         self.options, self.engine, self.notes = options, engine, {}
         listener = logging.Handler()
         listener.emit = self._note_fraction
@@ -108,8 +90,8 @@ class Rank:
 
 
 def _disk_bytes():
-    with open("/proc/self/io") as counts:
-        return sum(int(line.split()[1]) for line in counts if line.startswith(("read_bytes", "write_bytes")))
+    counts = psutil.Process().io_counters()
+    return counts.read_bytes + counts.write_bytes
 
 
 def _serve(options, engine, rank, port, pipe):
