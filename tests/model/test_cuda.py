@@ -7,8 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import zero_core
-from tests.support.harness import Tower, adamw, compare, started
-from tests.support.probes import forget_leftover_models
+from tests.support.harness import WIDTH, Tower, adamw, compare, started
+from tests.support.probes import forget_leftover_models, watching_enqueued
 from tests.support.ranks import DEVICE
 
 pytestmark = pytest.mark.skipif(DEVICE != "cuda", reason="needs ZERO_TEST_DEVICE=cuda and a GPU")
@@ -85,6 +85,48 @@ def test_blocks_as_cuda_graphs_equal_eager_and_are_not_recorded_again():
         with spying_on("replay") as replay, spying_on("capture_begin") as record:
             compare(program, stage, tolerance=1e-4)
         assert replay.call_count >= 6 and not record.called
+
+
+@pytest.mark.ranks(1, fresh=True)
+def test_a_cuda_graphs_gradients_are_not_copied():
+    model, x = Tower(6).cuda(), torch.ones(5, WIDTH, device="cuda")
+    optimizer = adamw(model.parameters())
+    for block in model.blocks:
+        block.compile(mode="reduce-overhead")
+    zero_core.shard(model, optimizer, stage=2)
+    for _ in range(6):
+        torch.compiler.cudagraph_mark_step_begin()
+        with watching_enqueued(torch._C._is_cached_tensor) as from_graph, spying_on("capture_begin") as record:
+            model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert sum(from_graph) == len(list(model.blocks.parameters())) and not record.called
+
+
+@pytest.mark.ranks(1, fresh=True)
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_cuda_graphs_accumulate_into_gradients_that_are_kept(recomputed):
+    """That is how torch asks for it to be done. Without a marked step, a recomputed forward begins an iteration."""
+
+    def through(block, x):
+        return checkpoint(block, x, use_reentrant=True) if recomputed else block(x)
+
+    def program(run):
+        torch.compiler.reset()
+        model = Tower()
+        for block in model.blocks:
+            block.up = torch.compile(block.up, mode="reduce-overhead")
+        model, optimizer = run.start(model)
+        for param in model.parameters():
+            param.grad = torch.zeros_like(param)
+        for _ in range(4):
+            optimizer.zero_grad(set_to_none=False)
+            for _ in range(2):
+                run.loss(model, through=through).backward()
+            run.step(optimizer, zero=False)
+
+    for bucket_mb in (1, 1e-6):
+        compare(program, 2, tolerance=1e-4, bucket_mb=bucket_mb)
 
 
 @pytest.mark.ranks(1, fresh=True)

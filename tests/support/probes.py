@@ -9,6 +9,7 @@ import torch
 import zero_core
 from tests.support.ranks import DEVICE
 from zero_core._comm.communicator import Communicator
+from zero_core._grads.reducer import GradReducer
 from zero_core._model.services import services_for
 
 
@@ -38,6 +39,14 @@ def exchanges():
 
     with counted("exchange"), counted("start_exchange"):
         yield made
+
+
+@contextlib.contextmanager
+def watching_enqueued(look):
+    """What `look` says of each gradient that goes to wait for its bucket in here. A mock would keep them alive."""
+    seen, stock = [], GradReducer.enqueue
+    with mock.patch.object(GradReducer, "enqueue", lambda *args: (seen.append(look(args[-1])), stock(*args))):
+        yield seen
 
 
 def forget_leftover_models():

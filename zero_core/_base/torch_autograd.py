@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .modes import internal, no_torch_overrides
-from .torch_tensors import fills_own_memory, marks_ignored, storage_id
+from .torch_tensors import fills_own_memory, holders, marks_ignored, storage_id
 
 backward_id = torch._C._current_graph_task_id  # -1 outside backward
 running_node = torch._C._current_autograd_node
@@ -55,7 +55,8 @@ def references(grads: tuple) -> tuple[int, ...]:
         return ()
     counts = grad._use_count(), sys.getrefcount(grad), torch._C._storage_Use_Count(storage)
     if not fills_own_memory(grad):  # only now, since asking adds a reference to the storage
-        return ()
+        # A CUDA graph gives the same tensors at each replay. The list that they are kept in does not count.
+        return (counts[0], counts[1] - 1, holders(grad)) if torch._C._is_cached_tensor(grad) else ()  # type: ignore[attr-defined]
     return counts if (base := grad._base) is None else (*counts, base._use_count(), sys.getrefcount(base))
 
 

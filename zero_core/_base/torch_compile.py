@@ -63,9 +63,12 @@ def refuse_compiled_autograd() -> None:
 
 
 def compiles_to_cuda_graphs() -> bool:
-    """Whether this thread has run anything that was compiled with `mode="reduce-overhead"`, since the last reset."""
-    per_thread = getattr(sys.modules.get("torch._inductor.cudagraph_trees"), "local", None)
-    return any(each.tree_manager for each in getattr(per_thread, "tree_manager_containers", {}).values())
+    """Whether this thread has run anything that was compiled with `mode="reduce-overhead"`, since the last reset.
+
+    In a backward, autograd's thread answers for the one that started it.
+    """
+    key = "tree_manager_containers"
+    return torch._C._is_key_in_tls(key) and any(each.tree_manager for each in torch._C._get_obj_in_tls(key).values())
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -62,9 +62,9 @@ class GradAccumulator:
             if present is not None or self._spares.get(zparam) is not expected_grad:
                 return False
             set_grad(param, self._spares.pop(zparam))
-        # All that a CUDA graph gives are shared. They cannot be held until their bucket is full: a recomputed forward
-        # may overwrite them, and torch records the later graphs again if more is alive than at their recording.
-        if not is_unshared:
+        # A CUDA graph's gradient is overwritten by the next iteration, which a recomputed forward may begin. So it
+        # waits for its bucket only where torch would keep it too, as a new `.grad`, and not add it to one at once.
+        if not is_unshared or (present is not None and staging.under_cuda_graphs):
             with internal():
                 grad = grad.clone()
         self.arrived[zparam] = shard = expected_grad.shard

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._base import torch_tensors
+from .._base import torch_compile, torch_tensors
 from .._base.modes import internal
 from .._comm.communicator import Pending
 from .._comm.coordinator import Coordinator
@@ -42,6 +42,7 @@ class Staging:
     expected: dict[ZeroParam, ShardedTensor | None]
     stream: ComputeStream
     factor: float  # for all of them
+    under_cuda_graphs: bool
     unreduced: dict[ZeroParam, tuple[GradShard, Tensor]] = field(default_factory=dict)
     in_sum_dtype: bool = False  # True if it holds a sum of gradients, which must travel in at least fp32.
 
@@ -90,7 +91,8 @@ class GradReducer:
                     expected[zparam] = zparam.param.grad if shard and not shard.aliases else None  # type: ignore[assignment]
             self._spares.make(bucket.kind, without_grad)
         expected.update({zparam: self._spares[zparam] for zparam in without_grad})
-        self.staged[bucket] = staging = Staging(expected, self._streams[bucket.kind.device], factor)
+        stream = self._streams[bucket.kind.device]
+        self.staged[bucket] = staging = Staging(expected, stream, factor, torch_compile.compiles_to_cuda_graphs())
         return staging
 
     def enqueue(self, staging: Staging, zparam: ZeroParam, shard: GradShard, whole: Tensor) -> None:
