@@ -4,7 +4,7 @@
 
 The model is a stack of bf16 layers, built in `sharded_init`. Memory is the peak of a rank's resident set, mapped files
 included, from after the imports to after the last step. The disk's rate is that of direct I/O in 8 MiB blocks from four
-threads, which read and write each block of a file. Bytes moved are the kernel's count, from /proc/self/io.
+threads, which read and write each block of a file. Bytes moved are the kernel's count.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -25,12 +26,14 @@ WIDTH, BLOCK = 2048, 2**23
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def figure(file, name):
-    return int(Path("/proc/self", file).read_text().partition(f"{name}:")[2].split()[0])
+def peak_resident():
+    """Bytes since the last reset, which psutil does not report."""
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def moved():
-    return figure("io", "read_bytes") + figure("io", "write_bytes")
+    counts = psutil.Process().io_counters()
+    return counts.read_bytes + counts.write_bytes
 
 
 def disk_rate(folder, nbytes):
@@ -129,7 +132,7 @@ def main():
     torch.optim.AdamW([nn.Parameter(torch.ones(1))]), zero_core.ZeroConfig()  # They import much as they are first used.
     x, rows = torch.randn(options.tokens, WIDTH, dtype=torch.bfloat16, device=DEVICE), []
     Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
-    before = figure("status", "VmRSS")
+    before = psutil.Process().memory_info().rss
     backward, update = (with_deepspeed if options.deepspeed else with_plain_zero)(options)
     for _ in range(options.steps):
         start = time.perf_counter(), moved()
@@ -141,7 +144,7 @@ def main():
         end = time.perf_counter(), moved()
         rows.append([(end[0] - since[0], sum(of_all_ranks(end[1] - since[1]))) for since in (start, middle)])
 
-    peaks = of_all_ranks((figure("status", "VmHWM") - before) * 1024)
+    peaks = of_all_ranks(peak_resident() - before)
     if is_first:
         count = round(options.millions * 1e6 / WIDTH**2) * WIDTH**2
         print(f"{count / 1e6:,.0f}M parameters: {sum(peaks) / count:.2f} bytes a parameter in memory, over all ranks")

@@ -39,6 +39,7 @@ NAMES = {
     "zero3-stream": "plain-zero stage 3, weights offloaded too",
 }
 NAMES |= {f"old-{engine}": f"{title}, the old checkout" for engine, title in NAMES.items() if engine.startswith("zero")}
+NAMES |= {f"eager-{engine}": f"{NAMES[engine]}, not compiled" for engine in ("zero2", "zero3")}
 
 
 def start_ranks(simulated=None):
@@ -95,8 +96,10 @@ def note_estimate(model, config, notes):
 def prepare(model, engine, options, notes):
     """Returns a function that takes one step on a batch of tokens and returns the loss. Adds figures to `notes`."""
     compiling = {"mode": "reduce-overhead" if options.graphs else None, "dynamic": False}
-    for module in {"blocks": blocks(model), "whole": [model], None: []}[options.compile]:
+    compiled = None if engine.startswith("eager-") else options.compile
+    for module in {"blocks": blocks(model), "whole": [model], None: []}[compiled]:
         module.compile(**compiling)
+    engine = engine.removeprefix("eager-")
     if engine.startswith("ds"):
         return deepspeed_step(model, engine)
     forward = model

@@ -43,7 +43,7 @@ SUITES = {
     ),
     "whole": Suite(
         "1.24B, LoRA, compiled whole with CUDA graphs",
-        "torch,zero2,zero3",
+        "torch,zero2,zero3,eager-zero2,eager-zero3",
         f"{LORA} --compile whole --graphs --warmup 6",
     ),
     "release": Suite(
@@ -169,7 +169,12 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
-    names = options.suites or [name for name, suite in SUITES.items() if suite.device == engines.DEVICE]
+    needs_old = set() if options.old else {"release", "release-gloo"}
+    if lacking := needs_old.intersection(options.suites):
+        parser.error(f"{lacking.pop()} compares with an earlier checkout: name one with --old")
+    names = options.suites or [
+        n for n, suite in SUITES.items() if suite.device == engines.DEVICE and n not in needs_old
+    ]
     names, file = [] if options.report_only else names, options.out / "rows.jsonl"
     options.out.mkdir(parents=True, exist_ok=True)
     old = file.read_text().splitlines(keepends=True) if file.exists() else []

@@ -55,12 +55,13 @@ def describe(device: torch.device) -> str:
     return "the Triton kernel" if backend(device) == "triton" else "torch's fused kernel"
 
 
-def _implementation(tensor: torch.Tensor) -> ModuleType:
-    if tensor.dtype not in _TRITON_DTYPES or backend(tensor.device) != "triton":
-        return _reference
-    from . import _triton
+@functools.cache
+def _kernels_on(device: torch.device) -> ModuleType:
+    return importlib.import_module("._triton", __name__) if backend(device) == "triton" else _reference
 
-    return _triton
+
+def _implementation(tensor: torch.Tensor) -> ModuleType:
+    return _kernels_on(tensor.device) if tensor.dtype in _TRITON_DTYPES else _reference
 
 
 def adam_(segments: Sequence[AdamSegment], threads: int | None = None) -> None:
@@ -87,11 +88,7 @@ def fingerprints(tensor: torch.Tensor) -> torch.Tensor:
 
 def checksums(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """The wrapping sum of each 1-D int64 tensor, all on one device. It is cheaper than a fingerprint, and weaker."""
-    if backend(tensors[0].device) != "triton":
-        return _reference.checksums(tensors)
-    from . import _triton
-
-    return _triton.checksums(tensors)
+    return _kernels_on(tensors[0].device).checksums(tensors)
 
 
 def round_(weight: torch.Tensor, master: torch.Tensor, fingerprint: bool) -> torch.Tensor | None:
