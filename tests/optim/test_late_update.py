@@ -105,7 +105,7 @@ def test_whatever_follows_a_step_gets_the_resident_result_bit_for_bit(name, dtyp
             next_backward(run, model, optimizer, None)
             torch._foreach_mul_([param.grad for param in model.parameters()], torch.tensor(0.5, device=DEVICE))
             optimizer.step()
-        assert bool(deferred._work) == offloads
+        assert bool(deferred._tasks) == offloads
         globals()[name](run, model, optimizer, tmp_path / str(offloads))
         run.record()
         run.train(model, optimizer, 1)
@@ -123,9 +123,9 @@ def test_a_steady_loop_does_not_wait_before_backward_and_takes_no_new_memory():
         model, optimizer = run.start()
         offload, addresses = run.engines[model]._services.offloading.gradients[model.head.weight.device], set()
         for step in range(4):
-            pending = dict(deferred._work)
+            pending = dict(deferred._tasks)
             loss = run.loss(model)
-            assert step < 2 or (pending and deferred._work == pending)
+            assert step < 2 or (pending and deferred._tasks == pending)
             loss.backward()
             blocks = [each.block for destination in offload._destinations.values() for each in destination.blocks]
             addresses.add(tuple(block.data_ptr() for block in blocks))
@@ -180,7 +180,7 @@ def test_the_share_follows_what_the_cpu_gets_done_in_time():
 def test_a_view_and_a_fork_wait_for_work_in_the_background():
     def start():
         go = threading.Event()
-        deferred.Work(executor, lambda: go.wait() and tensor.add_(1), [tensor[:2]])
+        deferred.Task(executor, lambda: go.wait() and tensor.add_(1), [tensor[:2]])
         threading.Timer(0.05, go.set).start()
 
     tensor = torch.zeros(4)

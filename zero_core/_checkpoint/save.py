@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from .._base import torch_tensors
 from .._base.errors import ZeroError, log
+from .._base.executors import submit
 from .._base.modes import internal
 from .._comm.communicator import Communicator
 from .._comm.coordinator import Coordinator
@@ -230,12 +231,7 @@ class Saver:
 
         self._background_comm.set_timeout(self._comm.groups.timeout.total_seconds())
         self._background_comm.exchange(None)  # makes its group, which only this thread may do
-        try:
-            self._saving = _thread.submit(run)
-        except RuntimeError:  # a rank that serves at exit can start no more work on a thread
-            run()
-            self._saving = Future()
-            self._saving.set_result(None)
+        self._saving = submit(_thread, run)
         return self._saving
 
 

@@ -25,7 +25,7 @@ class LateUpdate:
 
     def __init__(self) -> None:
         self._segments: dict[Bucket, list[AdamSegment]] = {}
-        self._work: list[deferred.Work] = []
+        self._tasks: list[deferred.Task] = []
         self._limit: float | None = None  # how many elements this step may leave to the CPU
         self._taken = 0
 
@@ -38,11 +38,11 @@ class LateUpdate:
         deferred.wait_for_all()
         if self._limit is None:
             self._limit = numel * _FIRST_SHARE
-        elif any(work.was_late for work in self._work):
+        elif any(task.was_late for task in self._tasks):
             self._limit = self._taken / 2
         else:
             self._limit = max(self._limit, self._taken * _GROWTH, layout.BATCH)
-        self._work, self._taken = [], 0
+        self._tasks, self._taken = [], 0
         self._segments.clear()  # of a step that was interrupted, after which a checkpoint may have been loaded
 
     def add(self, bucket: Bucket, segments: list[AdamSegment]) -> None:
@@ -60,5 +60,5 @@ class LateUpdate:
                 tensor for each in segments for tensor in (each.master, each.grad, each.exp_avg, each.exp_avg_sq)
             ]
             update = functools.partial(zero_kernels.adam_, segments, threads)
-            self._work.append(deferred.Work(executor, update, tensors))
+            self._tasks.append(deferred.Task(executor, update, tensors))
         executor.shutdown(wait=False)

@@ -15,7 +15,7 @@ read, update and write a batch, piece by piece, so that the disk always has work
 import functools
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -27,6 +27,7 @@ from torch import Tensor
 import zero_kernels
 from zero_kernels import AdamSegment
 
+from .._base.executors import submit
 from .._grads.grad_offload import GradOffload
 from .._params import writes
 from .._params.bucket import Bucket
@@ -116,10 +117,10 @@ class OffloadedUpdate:
         on_disk = any(job.bucket.store.folder for job in jobs)
         size = layout.BATCH // 4 if on_disk else layout.BATCH  # There memory is short, and each buffer holds a batch.
         batches = OrderedDict.fromkeys(batch for job in jobs for batch in _batches(job, segments[job.bucket], size))
-        for_readers = deque(filter(self._can_be_late, batches))
         buffers = itertools.cycle(self._buffers[: _DISK_BUFFERS if on_disk else None])
         start = Event(self._device)
         device_helps = self._device_helps and not on_disk
+        for_readers = deque(filter(self._can_be_late, batches) if device_helps else ())
         threads, ahead = (_DISK_THREADS, _DISK_THREADS + 1) if on_disk else (1, _AHEAD)
         factors = {segment.factor for each in segments.values() for segment in each}
         cpu_factors = {factor: factor.cpu() for factor in factors if factor is not None}
@@ -134,7 +135,7 @@ class OffloadedUpdate:
                         self._feed_readers(for_readers, batches, start, cpu_factors)
                     while batches and len(on_cpu) < ahead:
                         batch = self._prepare_for_cpu(batches.popitem()[0], next(buffers), start, cpu_factors)
-                        on_cpu.append((_submit(cpu, functools.partial(self._run_on_cpu, batch)), batch))
+                        on_cpu.append((submit(cpu, functools.partial(self._run_on_cpu, batch)), batch))
                     if on_cpu and futures.wait([on_cpu[0][0]], _POLL if device_helps else None).done:
                         future, batch = on_cpu.popleft()
                         future.result()
@@ -282,16 +283,6 @@ class OffloadedUpdate:
 def from_both_ends(items: list[T]) -> list[T]:
     """The first, the last, the second, and so on: the order in which the device and the CPU finish their buckets."""
     return [items[-1 - turn // 2] if turn % 2 else items[turn // 2] for turn in range(len(items))]
-
-
-def _submit(executor: ThreadPoolExecutor, work: Callable[[], None]) -> Future:
-    try:
-        return executor.submit(work)
-    except RuntimeError:  # Executors take no work once the main thread has returned.
-        work()
-        done: Future = Future()
-        done.set_result(None)
-        return done
 
 
 def _batches(job: _Job, segments: list[AdamSegment], size: int) -> list[_Batch]:

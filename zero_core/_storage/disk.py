@@ -7,6 +7,7 @@ In forward and backward a rank cannot raise alone, since the others wait for its
 """
 
 import contextlib
+import functools
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import DiskError, log
+from .._base.executors import submit
 from . import pinned
 from .disk_file import PAGE, SPARE, Pages, file_of
 from .streams import CopyStream, Event, PerDevice
@@ -143,12 +145,7 @@ def store_(target: Tensor, source: Tensor, stream: CopyStream) -> None:
         buffer = pool.take()
         pages = Pages(file, target[span], buffer)
         stream.copy(pages.values, source[span])
-        arguments = (pages, Event(stream.device), pool, buffer)
-        try:
-            write = _writers.submit(_write_behind, *arguments)
-        except RuntimeError:  # Executors take no work once the main thread has returned.
-            _write_behind(*arguments)
-            continue
+        write = submit(_writers, functools.partial(_write_behind, pages, Event(stream.device), pool, buffer))
         file.writes.append(write)
         _under_way.add(write)
         write.add_done_callback(_under_way.discard)
