@@ -63,7 +63,8 @@ def adam_(segments: Sequence[AdamSegment]) -> None:
 
 
 def norms(tensors: Sequence[torch.Tensor], factors: Sequence[torch.Tensor | None], order: float) -> torch.Tensor:
-    tensors = [t if t.numel() else t.new_zeros(1) for t in tensors]  # the maximum of nothing is an error in torch
+    zero = tensors[0].new_zeros(1)  # The maximum of nothing is an error in torch, and on many ranks most are empty.
+    tensors = [t if t.numel() else zero for t in tensors]
     if all([factor is None for factor in factors]):
         wide = torch.promote_types(tensors[0].dtype, torch.float32)
         return torch.stack(torch._foreach_norm(tensors, order, dtype=wide))
