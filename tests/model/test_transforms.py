@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.func import functional_call
 from torch.nn.utils import clip_grad_norm_
 
 import zero_core
-from tests.support.harness import Tower, adamw, compare
+from tests.support.harness import WIDTH, Run, Tower, adamw, assert_same, compare, settings_for
+from tests.support.ranks import DEVICE
 
 STAGES = pytest.mark.parametrize("stage", [2, 3])
 
@@ -80,6 +82,44 @@ def an_average_of_the_weights(run):
     run.note(means)
 
 
+def an_average_in_a_second_model(run):
+    """More units than stay gathered at once, in lists, where Dynamo does not look for `__torch_function__`."""
+    (model, optimizer), (teacher, _) = run.start(), run.start(Tower().requires_grad_(False), make=None)
+
+    @compiled
+    @torch.no_grad()
+    def update():
+        torch._foreach_lerp_(list(teacher.parameters()), list(model.parameters()), 0.5)
+
+    for step in range(3):
+        run.train(model, optimizer, 1)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            update()
+    run.record()
+
+
+def a_write_through_views(run):
+    model, optimizer = run.start(Tower(2))
+
+    @compiled
+    @torch.no_grad()
+    def edit(source, target):
+        target[1:].add_(source[1:] * 0.1)
+
+    for _ in range(2):
+        run.train(model, optimizer, 1)
+        edit(*(block.up.weight for block in model.blocks))
+    run.record()
+
+
+def a_forward_that_slices_its_blocks(run):
+    """As the models of transformers do. A slice is a new module, of which torch tells our global hook."""
+    model, optimizer = run.start()
+    model.forward = lambda x: model.head(nn.Sequential(*model.blocks[:2])(x))
+    forward = compiled(model)
+    run.train(model, optimizer, 2, lambda _: run.loss(forward))
+
+
 def an_optimizer_that_was_not_added(run):
     model, _ = run.start(Tower(1), make=None)
     run.optimizers.append(optimizer := torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
@@ -100,13 +140,35 @@ def an_optimizer_that_was_not_added(run):
         everything,
         an_update_by_hand,
         an_average_of_the_weights,
+        an_average_in_a_second_model,
+        a_write_through_views,
+        a_forward_that_slices_its_blocks,
         an_optimizer_that_was_not_added,
     ],
 )
-@pytest.mark.sampled(slice(0, 4, 3))
 def test_a_compiled_function_may_hold(program, stage):
     compare(program, stage)
     assert [path for path in files_that_were_compiled() if path.is_relative_to(Path(zero_core.__file__).parent)] == []
+
+
+@pytest.mark.ranks(2)
+@STAGES
+@pytest.mark.parametrize("how", ["replaced", "inserted"])
+def test_a_new_layer_is_cast_although_the_forward_is_in_a_compiled_function(stage, how):
+    def program(run, wrap):
+        torch.manual_seed(0)
+        model, optimizer = run.start(Tower(1))
+        loss = wrap(lambda x: model(x).float().square().mean())
+        run.train(model, optimizer, 1, lambda _: loss(run.batch()))
+        layer = nn.Linear(WIDTH, WIDTH).to(DEVICE)
+        model.add_module("head", layer) if how == "replaced" else model.blocks.insert(0, layer)
+        run.backward(loss(run.batch()))
+        optimizer.add_param_group({"params": layer.parameters()})
+        run.step(optimizer)
+        return run.records
+
+    settings = settings_for(stage, param_dtype=torch.bfloat16)
+    assert_same(program(Run(settings), compiled), program(Run(settings), lambda function: function))
 
 
 @pytest.mark.ranks(2)

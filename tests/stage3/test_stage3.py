@@ -245,7 +245,8 @@ def test_what_cannot_compile_says_so():
     torch.compiler.reset()
     with pytest.raises(Exception, match="fullgraph") as caught:
         torch.compile(model, backend="eager", fullgraph=True)(torch.ones(WIDTH, device=DEVICE))
-    assert "wrap each block in torch.compile before shard()" in "".join(traceback.format_exception(caught.value))
+    advice = "".join(traceback.format_exception(caught.value))
+    assert "wrap each block in torch.compile before shard()" in advice and "engine.gathered()" not in advice
 
     of_weight = torch.compile(lambda weight: weight.t().sum(), backend="eager", fullgraph=True)
     with pytest.raises(Exception, match="fullgraph") as caught:

@@ -22,6 +22,12 @@ def never_compiled(reason: str) -> Callable[[Callable], Callable]:
     return lambda function: torch.compiler.disable(function, reason=reason)
 
 
+def break_graph_if_tracing(reason: str) -> None:
+    """For code that Dynamo itself runs as it inspects a tensor. That tensor then becomes no input of the graph."""
+    if getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None) is not None:
+        torch._dynamo.exc.unimplemented(gb_type="Tensor without values", context="", explanation=reason, hints=[])
+
+
 def never_start_graphs(package: str, but: str) -> None:
     """Dynamo may still trace through a package's functions. Any other call runs as it is, with all below it.
 

@@ -266,7 +266,9 @@ class ShardedModel:
         if kwargs is None:  # A library has copied this hook to a module of its own, as torch.ao does.
             return None
         config = self.params.config
-        if not torch.compiler.is_compiling() and (is_entry or not self.params.scanned):
+        if torch.compiler.is_compiling():
+            _cast_new_layers()
+        elif is_entry or not self.params.scanned:
             self._before_forward()
         is_narrow = config.param_dtype in (torch.bfloat16, torch.float16)
         is_wanted = config.sections.casts_inputs and not config.sections.autocast
@@ -304,8 +306,19 @@ class ShardedModel:
                 self._hooks.enter_context(layer.register_forward_pre_hook(Hook(self._before_new_layer)))
 
     def _before_new_layer(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and self.params.tree.has_changed:
+        if torch.compiler.is_compiling():
+            _cast_new_layers()
+        elif self.params.tree.has_changed:
             self._scan_and_cast()
+
+
+@torch.compiler.assume_constant_result
+def _cast_new_layers() -> None:
+    """A compiled forward runs no hook of ours. But a new layer has it traced again, and then Dynamo calls this."""
+    for model in model_params.attached_models():
+        model.tree.look_for_unannounced()
+        if model.tree.has_changed and model.config.param_dtype is not None:
+            sharded_model_of(model)._scan_and_cast()
 
 
 def _children_with_parameters(module: nn.Module) -> list[nn.Module]:
@@ -347,6 +360,8 @@ def _update_global_hooks() -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, child: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():  # A forward that slices a ModuleList makes a new one, which is no layer.
+        return
     for model in model_params.attached_models():
         if model.tree.note_registration(parent, child) and isinstance(child, nn.Module):
             sharded_model_of(model).hook_new_layers(child)

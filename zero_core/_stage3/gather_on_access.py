@@ -39,10 +39,8 @@ _AUTOCAST_DOWN = {
     *(torch.matmul, torch.mm, torch.addmm, torch.bmm, Tensor.matmul, Tensor.__matmul__),
 }
 
-breaks_graph = torch_compile.never_compiled(
-    "plain-zero gathers stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before shard(), "
-    "or make the call inside engine.gathered()."
-)
+_GRAPH_BREAK = "plain-zero gathers a stage-3 weight here. For fullgraph=True, make the call inside engine.gathered()."
+_breaks_graph = torch_compile.never_compiled(_GRAPH_BREAK)
 
 
 class Unsharder(Protocol):
@@ -72,7 +70,7 @@ class GatherOnAccess:
             return super().grad  # type: ignore[misc]
 
     @grad.setter
-    @breaks_graph
+    @_breaks_graph
     def grad(self, value: Any) -> None:
         with no_subclass_overrides():
             super(GatherOnAccess, type(self)).grad.__set__(self, value)  # type: ignore[misc]
@@ -118,7 +116,7 @@ def _unsharder(zparam: ZeroParam) -> Unsharder:
     return zparam.home.kind.unit.manager
 
 
-@breaks_graph
+@_breaks_graph
 def _access(func: Callable, args: tuple, kwargs: dict) -> Any:
     if func in (torch.autograd.grad, torch.autograd.backward):
         return differentiate(func, args, kwargs, GatherOnAccess)
@@ -128,6 +126,8 @@ def _access(func: Callable, args: tuple, kwargs: dict) -> Any:
     sleeping.wake(leaves)
     init_shards.gather(leaves, for_good=func is Tensor.data_ptr)
     released = {id(leaf): leaf for leaf in leaves if isinstance(leaf, GatherOnAccess)}
+    if released:  # No graph may have one as an input: Dynamo does not look for `__torch_function__` in `_foreach_` ops.
+        torch_compile.break_graph_if_tracing(_GRAPH_BREAK)
     with gathered(released.values()) as stack:
         if func in _AUTOCAST_DOWN and "out" not in kwargs:
             args = tuple(_cast_for_autocast(arg, stack) if id(arg) in released else arg for arg in args)

@@ -13,12 +13,16 @@ from .._base.errors import warn_once
 from .._hooks import Hook
 from .._params.param import PARAMS
 from ..config import ZeroConfig
-from .gather_on_access import breaks_graph
 from .saved_tensors import SavedTensorHooks
 from .units import find_units
 from .unshard_manager import Unit, UnshardManager
 
 _STATE_DICT_SHARE = 0.25  # of a device's memory, which a `state_dict()` may keep gathered
+
+_breaks_graph = torch_compile.never_compiled(
+    "plain-zero gathers and releases stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before "
+    "shard(), or use stage 2."
+)
 
 
 def install(model: nn.Module, config: ZeroConfig, manager: UnshardManager, undo: contextlib.ExitStack) -> None:
@@ -50,7 +54,7 @@ def _units_of(module: nn.Module, recurse: bool) -> list[Unit]:
     return list(dict.fromkeys(filter(None, units)))
 
 
-@breaks_graph
+@_breaks_graph
 def _enter(manager: UnshardManager, units: list[Unit], exit_hook: int, module: nn.Module, args: tuple) -> None:
     # Programs clear a module's hooks, and torch.ao copies them to another module. The weights then gather on access.
     if not torch_modules.has_forward_hook(module, exit_hook):
@@ -61,7 +65,7 @@ def _enter(manager: UnshardManager, units: list[Unit], exit_hook: int, module: n
     manager.enter(module, units, leave_fp32_released=under_autocast and not torch_compile.is_compiled(module))
 
 
-@breaks_graph
+@_breaks_graph
 def _exit(manager: UnshardManager, module: nn.Module, args: tuple, output: Any) -> None:
     manager.exit(module)
 
@@ -83,7 +87,7 @@ class _Generate:
         return functools.partial, (type(self._module).generate, self._module)  # type: ignore[attr-defined]
 
 
-@breaks_graph
+@_breaks_graph
 def _release_stashed_weight(hooks: SavedTensorHooks, module: nn.Module, args: tuple, output: Any) -> None:
     """The 4-bit layer of bitsandbytes keeps its weight in `ctx.tensors`, where no saved-tensor hook sees it."""
     node = getattr(output, "grad_fn", None)
