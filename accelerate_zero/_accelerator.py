@@ -21,7 +21,7 @@ import zero_core
 from zero_core import ZeroConfig, ZeroError, adapter
 from zero_core.adapter import deepspeed_files
 
-from . import _api_check, _deepspeed_plugins, _deepspeed_state, _loading, _parallelism, _state
+from . import _api_check, _compiled, _deepspeed_plugins, _deepspeed_state, _loading, _parallelism, _state
 from ._deepspeed_plugins import FromDeepSpeedPlugins
 from ._plugin import ZeroPlugin, launch, stand_in_for_deepspeed
 
@@ -237,7 +237,10 @@ class Accelerator(Stock):
         self._shard(model, device_placement)
         for optimizer in self._optimizers:
             adapter.add_optimizer(_inner(optimizer))
-        return super().prepare_model(model, device_placement=False, evaluation_mode=True)  # all but the DDP wrapper
+        prepared = super().prepare_model(model, device_placement=False, evaluation_mode=True)  # all but the DDP wrapper
+        if prepared is not model:
+            _compiled.accept_plain_names(prepared)
+        return prepared
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
         adapter.add_optimizer(inner := _inner(optimizer))

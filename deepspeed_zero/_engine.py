@@ -59,7 +59,7 @@ class DeepSpeedEngine(Getters, nn.Module):
         self._find_ranks(args, mpu)
         self.global_steps = self.global_samples = self.skipped_steps = self.micro_steps = 0
         self._boundary: bool | None = None  # if the script has set it
-        self._step_applied = False
+        self._step_applied = self.is_compiled = False
         self._backwards = 0  # since the last update
         self.losses: Tensor | None = None  # their sum, for the monitors
 
@@ -359,6 +359,7 @@ class DeepSpeedEngine(Getters, nn.Module):
 
     def compile(self, backend: str = "inductor", compile_kwargs: dict | None = None, *_: Any, **__: Any) -> None:
         self.module.compile(**(compile_kwargs or {}) | {"backend": backend})
+        self.is_compiled = True
 
     def empty_partition_cache(self) -> None:
         """Nothing is left to do: stage 3 releases all weights after each forward and backward."""

@@ -272,3 +272,13 @@ def test_forwards_among_gathered_parameters_need_no_other_rank():
         assert_same([engine(x) for _ in range(3)], [expected] * 3, 0)
         assert rounds() == before
     assert all(type(block.up.weight) is not nn.Parameter for block in engine.module.blocks)
+
+
+@pytest.mark.ranks(2)
+def test_a_compiled_engine_says_so_and_trains_alike():
+    plain, compiled = (deepspeed.initialize(model=net(), config=config(3))[0] for _ in range(2))
+    compiled.compile(backend="eager")
+    assert compiled.is_compiled and not plain.is_compiled
+    for engine in (plain, compiled):
+        train(engine, range(2))
+    assert weights(deepspeed, compiled) == weights(deepspeed, plain)

@@ -151,6 +151,18 @@ def test_a_compiled_function_may_hold(program, stage):
     assert [path for path in files_that_were_compiled() if path.is_relative_to(Path(zero_core.__file__).parent)] == []
 
 
+@pytest.mark.ranks(1, fresh=True)
+def test_sharding_a_compiled_model_again_compiles_nothing_again():
+    model, x = Tower().to(DEVICE), torch.ones(WIDTH, device=DEVICE)
+    model.forward = lambda x: model.head(nn.Sequential(*model.blocks[:2])(x))
+    forward = compiled(model)
+    for stance in ("default", "fail_on_recompile"):
+        engine = zero_core.shard(model, stage=2)
+        with torch.compiler.set_stance(stance):
+            assert forward(x).allclose(model(x))
+        engine.detach()
+
+
 @pytest.mark.ranks(2)
 @STAGES
 @pytest.mark.parametrize("how", ["replaced", "inserted"])

@@ -1,6 +1,7 @@
 """What is special to stage 3. test_loops.py runs every general loop at this stage too."""
 
 import copy
+import inspect
 import io
 import pickle
 import traceback
@@ -83,6 +84,7 @@ def test_pickle_and_deepcopy_are_plain(stage):
     model = llama().to(DEVICE)
     x = torch.ones(1, 3, dtype=torch.long, device=DEVICE)
     expected = model.generate(x, max_new_tokens=2, pad_token_id=0)
+    signature = inspect.signature(model.generate)
     zero_core.shard(model, **settings_for(stage))
     torch.save(model, file := io.BytesIO())
     copies = [copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
@@ -92,6 +94,7 @@ def test_pickle_and_deepcopy_are_plain(stage):
         assert all(type(param) is nn.Parameter for param in duplicate.parameters())
         assert duplicate.generate(x, max_new_tokens=2, pad_token_id=0).equal(expected)
         assert duplicate.state_dict().keys() == keys
+        assert inspect.signature(duplicate.generate) == inspect.signature(model.generate) == signature
     assert rounds() == before
 
 

@@ -18,6 +18,7 @@ _dynamo.compiled_autograd.compiled_autograd_enabled _dynamo.compiled_autograd.in
 _C._is_any_autocast_enabled _C._is_torch_function_all_disabled _C._len_torch_dispatch_stack _C._nn.flatten_dense_tensors
 _C._parse_dispatch_key _C._set_grad_enabled _C._storage_Use_Count _C._storage_address _foreach_add_
 _C._get_obj_in_tls _C._is_cached_tensor _C._is_key_in_tls _dynamo.exc.unimplemented _dynamo.symbolic_convert.tls
+nn.modules.module._global_module_registration_hooks nn.modules.module._global_parameter_registration_hooks
 Tensor._grad Tensor._make_subclass Tensor._make_wrapper_subclass Tensor._use_count Tensor.grad_dtype
 autograd.Variable._execution_engine.queue_callback autograd.profiler._is_profiler_enabled
 distributed.ProcessGroup._get_backend distributed.ProcessGroup._start_coalescing distributed.ProcessGroup.shutdown

@@ -1,5 +1,6 @@
 """The private parts of nn.Module that the core relies on."""
 
+import contextlib
 import operator
 import sys
 import traceback
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 NormLayer = nn.modules.batchnorm._NormBase
+_HOOK_KEY = -1  # torch counts up from 0
 _MODULE_CALL = nn.Module._call_impl.__code__
 _FUNCTIONAL_CALL = torch.func.functional_call.__code__
 
@@ -28,6 +30,19 @@ def running_modules() -> list[nn.Module]:
 
 def has_forward_hook(module: nn.Module, handle_id: int) -> bool:
     return handle_id in module._forward_hooks
+
+
+def hook_registrations(hook: Callable[[nn.Module, str, Any], None], undo: contextlib.ExitStack) -> None:
+    """Calls it before any module gets a parameter or a child.
+
+    Torch's own functions would give it a new key each time, and a forward that slices a ModuleList is compiled again
+    whenever those keys change.
+    """
+    source = nn.modules.module
+    tables: list[dict] = [source._global_parameter_registration_hooks, source._global_module_registration_hooks]
+    for table in tables:
+        table[_HOOK_KEY] = hook
+        undo.callback(table.pop, _HOOK_KEY, None)
 
 
 def in_functional_call() -> bool:

@@ -62,4 +62,6 @@ def _with_autocast(stock: Callable, dtype: torch.dtype, device_type: str) -> Cal
         return tree_map_only(Tensor, widened, output)
 
     forward.__name__ = "forward"
+    # Dynamo keeps eight graphs for each code object, so every class of layer needs one of its own.
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
     return forward

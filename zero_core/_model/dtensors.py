@@ -1,7 +1,6 @@
 """Links a DTensor parameter to the plain one inside it (`_params/split.py`), by giving it a class of ours."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from .._base import torch_dtensors, torch_tensors
 from .._base.errors import ZeroError
+from .._base.methods import replace_method
 from .._base.modes import internal, no_subclass_overrides
 from .._base.torch_dtensors import local_of
 from .._base.torch_tensors import tree_leaves
@@ -115,22 +115,13 @@ def install(model: ModelParams, undo: contextlib.ExitStack) -> None:
     if any(zparam.split for zparam in model.zparams):
         for module in model.module.modules():
             if any(isinstance(param, LinkedParameter) for param in module.parameters(recurse=False)):
-                vars(module)["_apply"] = _ApplyToLocals(module)
-                undo.callback(vars(module).pop, "_apply", None)
+                replace_method(module, "_apply", _apply_to_locals, undo)
 
 
-class _ApplyToLocals:
+def _apply_to_locals(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """For `model.to(...)`, which would swap the insides of a DTensor for new ones, and so cut the link."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with locals_in_place([self._module]):
-            result = type(self._module)._apply(self._module, *args, **kwargs)
-        for param in self._module.parameters(recurse=False):
-            _follow_local(param)
-        return result
-
-    def __reduce__(self) -> tuple:
-        return functools.partial, (type(self._module)._apply, self._module)
+    with locals_in_place([module]):
+        result = type(module)._apply(module, *args, **kwargs)
+    for param in module.parameters(recurse=False):
+        _follow_local(param)
+    return result

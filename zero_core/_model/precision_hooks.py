@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.methods import replace_method
 from .._base.modes import internal
 from .._base.torch_tensors import tree_leaves, tree_map_only
 from .._comm.groups import PrivateGroups
@@ -33,8 +34,7 @@ def install(model: ModelParams, groups: PrivateGroups, undo: contextlib.ExitStac
         if config.param_dtype and is_norm and module.weight.is_cpu:  # type: ignore[union-attr]
             add(module.register_forward_pre_hook(Hook(_match_norm_input)))
     if config.param_dtype is not None and takes_hooks(model.module) and "_apply" not in vars(model.module):
-        vars(model.module)["_apply"] = _Apply(model, groups)
-        undo.callback(vars(model.module).pop, "_apply", None)
+        replace_method(model.module, "_apply", functools.partial(_apply, model, groups), undo)
 
 
 def cast_inputs(dtype: torch.dtype, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
@@ -70,24 +70,13 @@ def _match_norm_input(module: Any, args: tuple) -> Any:
     return None
 
 
-class _Apply:
+def _apply(model: ModelParams, groups: PrivateGroups, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """After `model.to(dtype)` the weights are cast from their masters, not from what 16 bits had kept of them."""
-
-    def __init__(self, model: ModelParams, groups: PrivateGroups) -> None:
-        self._model = model
-        self._groups = groups
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module = self._model.module
-        before = {zparam: zparam.param.dtype for zparam in self._model.zparams if zparam.bucket}
-        result = type(module)._apply(module, *args, **kwargs)
-        recast = [z for z, dtype in before.items() if dtype != z.param.dtype and dtype.itemsize < z.master.itemsize]
-        if recast and self._groups.exist():
-            with internal():
-                for zparam, value in exact_values(recast):
-                    zparam.param.data.copy_(value)
-        return result
-
-    def __reduce__(self) -> tuple:
-        module = self._model.module
-        return functools.partial, (type(module)._apply, module)
+    before = {zparam: zparam.param.dtype for zparam in model.zparams if zparam.bucket}
+    result = type(module)._apply(module, *args, **kwargs)
+    recast = [z for z, dtype in before.items() if dtype != z.param.dtype and dtype.itemsize < z.master.itemsize]
+    if recast and groups.exist():
+        with internal():
+            for zparam, value in exact_values(recast):
+                zparam.param.data.copy_(value)
+    return result

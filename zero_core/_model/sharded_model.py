@@ -352,8 +352,7 @@ def _update_global_hooks() -> None:
     needed = any(sharded.params.id for sharded in _SHARDED.values())
     if needed and not _global_hooks:
         _global_hooks.append(undo := contextlib.ExitStack())
-        undo.enter_context(nn.modules.module.register_module_parameter_registration_hook(_on_registration))
-        undo.enter_context(nn.modules.module.register_module_module_registration_hook(_on_registration))
+        torch_modules.hook_registrations(_on_registration, undo)
         step_hooks.install(_convert, undo)
     elif _global_hooks and not needed:
         _global_hooks.pop().close()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._base import torch_compile, torch_modules
 from .._base.errors import warn_once
+from .._base.methods import replace_method
 from .._hooks import Hook
 from .._params.param import PARAMS
 from ..config import ZeroConfig
@@ -21,7 +22,7 @@ _STATE_DICT_SHARE = 0.25  # of a device's memory, which a `state_dict()` may kee
 
 _breaks_graph = torch_compile.never_compiled(
     "plain-zero gathers and releases stage-3 weights here. For fullgraph=True, wrap each block in torch.compile before "
-    "shard(), or use stage 2."
+    "shard(), and name a block that holds repeated layers in `units`. Or use stage 2."
 )
 
 
@@ -44,8 +45,7 @@ def install(model: nn.Module, config: ZeroConfig, manager: UnshardManager, undo:
         if too_large and any(True for _ in module.parameters(recurse=False)):
             add(module.register_state_dict_post_hook(Hook(_state_to_cpu)))
         if callable(getattr(type(module), "generate", None)) and "generate" not in vars(module):
-            vars(module)["generate"] = _Generate(manager, module)
-            undo.callback(vars(module).pop, "generate", None)
+            replace_method(module, "generate", functools.partial(_generate, manager), undo)
 
 
 def _units_of(module: nn.Module, recurse: bool) -> list[Unit]:
@@ -70,21 +70,11 @@ def _exit(manager: UnshardManager, module: nn.Module, args: tuple, output: Any) 
     manager.exit(module)
 
 
-class _Generate:
+def _generate(manager: UnshardManager, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for a module's `generate`, since ranks may generate different numbers of tokens."""
-
-    def __init__(self, manager: UnshardManager, module: nn.Module) -> None:
-        self._manager = manager
-        self._module = module
-        functools.update_wrapper(self, module.generate, updated=())  # type: ignore[arg-type]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = type(self._module).generate(self._module, *args, **kwargs)  # type: ignore[attr-defined]
-        self._manager.after_generate()
-        return result
-
-    def __reduce__(self) -> tuple:
-        return functools.partial, (type(self._module).generate, self._module)  # type: ignore[attr-defined]
+    result = type(module).generate(module, *args, **kwargs)
+    manager.after_generate()
+    return result
 
 
 @_breaks_graph

@@ -38,12 +38,18 @@ def find_units(model: nn.Module, config: ZeroConfig) -> Iterator[tuple[nn.Module
         layers = sum(any(param.ndim > 1 for param in child.parameters()) for child in module.children())
         return layers > (_LONG_SEQUENTIAL if isinstance(module, nn.Sequential) else 0)
 
+    @functools.cache
+    def repeats_blocks(module: nn.Module) -> bool:
+        """A list of unlike layers, as in a T5 block or in the attention of diffusers, is only part of one block."""
+        kinds = [type(child) for child in module.children() if sizes[child]]
+        return is_stack(module) and (isinstance(module, nn.Sequential) or len(set(kinds)) < len(kinds))
+
     def is_block(module: nn.Module, in_stack: bool) -> bool:
         has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
         limit = bucket_bytes * _BLOCK_BUCKETS if in_stack else bucket_bytes
         if module is model or not has_forward or sizes[module] > limit:
             return False
-        return not any(is_stack(inner) or is_chosen(inner) for inner in module.modules())
+        return not any(repeats_blocks(inner) or is_chosen(inner) for inner in module.modules())
 
     def visit(module: nn.Module, in_stack: bool) -> Iterator[tuple[nn.Module, bool]]:
         if module in seen or not sizes[module] or not takes_hooks(module):
