@@ -33,8 +33,11 @@ LORA = f"--lora --tokens 1024 {CLOSE}"
 SUITES = {
     "full": Suite(
         "1.24B, full fine-tuning",
-        "torch,zero2,zero3 floor,fsdp2-kept,fsdp2 ds2,ds3",
-        "--tokens 8192,1024 --turns 4 --steps 3",
+        "torch,zero2,floor zero3,fsdp2-kept fsdp2,ds2 ds3",
+        "--tokens 8192 --turns 3 --steps 3",
+    ),
+    "full-short": Suite(
+        "1.24B, full fine-tuning", "torch,zero2,zero3,floor fsdp2-kept,fsdp2 ds2,ds3", f"--tokens 1024 {CLOSE}"
     ),
     "lora": Suite("1.24B, LoRA", "torch,zero2,zero3,floor fsdp2,ds2,ds3", LORA),
     "compiled": Suite("1.24B, LoRA, blocks compiled", "torch,zero2,zero3", f"{LORA} --compile blocks"),

@@ -51,12 +51,14 @@ def references(grads: tuple) -> tuple[int, ...]:
     Empty unless the gradient is an ordinary tensor that has its memory to itself, as far as the storage can tell.
     """
     grad: Any = grads[0]
-    if type(grads[0]) is not Tensor or grad.is_inference() or not (storage := storage_id(grad)):
+    if type(grads[0]) is not Tensor or grad.is_inference() or not storage_id(grad):
         return ()
-    counts = grad._use_count(), sys.getrefcount(grad), torch._C._storage_Use_Count(storage)
-    if not fills_own_memory(grad):  # only now, since asking adds a reference to the storage
-        # A CUDA graph gives the same tensors at each replay. The list that they are kept in does not count.
-        return (counts[0], counts[1] - 1, holders(grad)) if torch._C._is_cached_tensor(grad) else ()  # type: ignore[attr-defined]
+    is_replayed = not fills_own_memory(grad)
+    if is_replayed and not torch._C._is_cached_tensor(grad):  # type: ignore[attr-defined]
+        return ()
+    # A CUDA graph gives the same tensors at each replay, and the list that it keeps them in does not count. They must
+    # get the same answer as at the recording, or torch finds more of them alive, and records the later graphs again.
+    counts = grad._use_count(), sys.getrefcount(grad) - is_replayed, holders(grad)
     return counts if (base := grad._base) is None else (*counts, base._use_count(), sys.getrefcount(base))
 
 
