@@ -54,7 +54,7 @@ SUITES = {
     ),
     "offload": Suite(
         "1.24B, offload",
-        "old-zero2-offload,zero2-offload,zero3-offload ds2-offload,ds3-reflow,fsdp2-offload",
+        "old-zero2-offload,zero2-offload,zero3-offload ds2-offload ds3-reflow fsdp2-offload",
         "--tokens 8192 --warmup 4 --turns 2 --steps 4",
     ),
     "largest": Suite(

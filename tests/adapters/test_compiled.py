@@ -35,7 +35,9 @@ class Shift(Scale):
 def compiling(stage, regional):
     torch.compiler.reset()
     dynamo = TorchDynamoPlugin(backend="eager", use_regional_compilation=regional)
-    return accelerator_for(ZeroPlugin(stage, bucket_mb=0.002, resident_fraction=0), dynamo_plugin=dynamo)
+    accelerator = accelerator_for(ZeroPlugin(stage, bucket_mb=0.002, resident_fraction=0), dynamo_plugin=dynamo)
+    torch.backends.cuda.matmul.allow_tf32 = False  # Accelerate has switched it on, and later tests use these ranks.
+    return accelerator
 
 
 @pytest.mark.ranks(2)

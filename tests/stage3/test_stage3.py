@@ -1,10 +1,12 @@
 """What is special to stage 3. test_loops.py runs every general loop at this stage too."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
 import traceback
+import weakref
 
 import pytest
 import torch
@@ -96,6 +98,21 @@ def test_pickle_and_deepcopy_are_plain(stage):
         assert duplicate.state_dict().keys() == keys
         assert inspect.signature(duplicate.generate) == inspect.signature(model.generate) == signature
     assert rounds() == before
+
+
+@pytest.mark.ranks(2)
+def test_a_deep_copy_keeps_nothing_of_the_engine_and_shards_like_any_model():
+    model = llama().to(DEVICE)
+    expected = model.lm_head.weight.detach().clone()
+    engine = zero_core.shard(model, **settings_for(3, param_dtype=torch.bfloat16))
+    duplicate, original = copy.deepcopy(model).float(), weakref.ref(model)
+    engine.detach()
+    del model, engine
+    gc.collect()
+    assert original() is None
+    duplicate.lm_head.weight.data.copy_(expected)
+    zero_core.shard(duplicate, **settings_for(3, param_dtype=torch.bfloat16))
+    assert duplicate.float().lm_head.weight.equal(expected)  # It is cast from its master.
 
 
 @pytest.mark.ranks(2)

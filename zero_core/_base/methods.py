@@ -1,34 +1,40 @@
-"""Replaces a method of one module, where torch has no hook for it."""
+"""Replaces a method of one module, where torch has no hook for it.
+
+The module gets an ordinary bound method, which copies bind anew and pickles know by its name. That looks the
+replacement up. So it also holds for a shallow copy, such as Accelerate compiles by region, but not for a deep one.
+"""
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
+from .torch_modules import id_of_original
+
+_replacements: weakref.WeakValueDictionary[tuple[int, str], Callable] = weakref.WeakValueDictionary()
+
 
 def replace_method(module: nn.Module, name: str, function: Callable, undo: contextlib.ExitStack) -> None:
-    """`function` is given the module first. A deep copy or a pickle of the module has the class's own method.
-
-    It is bound by a `partial`, since Accelerate binds those anew for the shallow copies that it compiles by region.
-    """
-    bound = functools.partial(_Replacement(module, name, function), module)
-    # Pickles get these attributes too, and annotations may hold code.
-    vars(module)[name] = functools.update_wrapper(bound, getattr(module, name), ("__name__", "__doc__"), updated=())
+    """`function` is given the module first. A method that is replaced already, by us or the program, stays."""
+    key, stock = (id_of_original(module), name), getattr(type(module), name)
+    looking_up = _looking_up(stock, name)
+    if key in _replacements or getattr(getattr(module, name), "__func__", None) not in (stock, looking_up):
+        return
+    _replacements[key] = replacement = functools.partial(function)  # It lives only as long as `undo` holds it.
+    vars(module)[name] = MethodType(looking_up, module)
+    undo.callback(_replacements.pop, key, replacement)
     undo.callback(vars(module).pop, name, None)
 
 
-class _Replacement:
-    def __init__(self, original: nn.Module, name: str, function: Callable) -> None:
-        self._original = original
-        self._name = name
-        self._function = function
-        self._stock = getattr(type(original), name)
+@functools.cache
+def _looking_up(stock: Callable, name: str) -> Callable:
+    @functools.wraps(stock)
+    def method(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _replacements.get((id_of_original(module), name), stock)(module, *args, **kwargs)
 
-    def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        is_undone = self._name not in vars(self._original)  # A shallow copy still has it then.
-        return (self._stock if is_undone else self._function)(module, *args, **kwargs)
-
-    def __reduce__(self) -> tuple:
-        return functools.partial, (self._stock,)
+    method.__name__ = name
+    return method

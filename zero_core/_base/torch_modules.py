@@ -32,6 +32,11 @@ def has_forward_hook(module: nn.Module, handle_id: int) -> bool:
     return handle_id in module._forward_hooks
 
 
+def id_of_original(module: nn.Module) -> int:
+    """The same for a module and its shallow copies."""
+    return id(module._buffers)
+
+
 def hook_registrations(hook: Callable[[nn.Module, str, Any], None], undo: contextlib.ExitStack) -> None:
     """Calls it before any module gets a parameter or a child.
 

@@ -33,7 +33,7 @@ def install(model: ModelParams, groups: PrivateGroups, undo: contextlib.ExitStac
         is_norm = isinstance(module, nn.LayerNorm | nn.GroupNorm) and module.weight is not None
         if config.param_dtype and is_norm and module.weight.is_cpu:  # type: ignore[union-attr]
             add(module.register_forward_pre_hook(Hook(_match_norm_input)))
-    if config.param_dtype is not None and takes_hooks(model.module) and "_apply" not in vars(model.module):
+    if config.param_dtype is not None and takes_hooks(model.module):
         replace_method(model.module, "_apply", functools.partial(_apply, model, groups), undo)
 
 

@@ -44,7 +44,7 @@ def install(model: nn.Module, config: ZeroConfig, manager: UnshardManager, undo:
             add(module.register_forward_hook(Hook(_release_stashed_weight, manager.saved_tensors), prepend=True))
         if too_large and any(True for _ in module.parameters(recurse=False)):
             add(module.register_state_dict_post_hook(Hook(_state_to_cpu)))
-        if callable(getattr(type(module), "generate", None)) and "generate" not in vars(module):
+        if callable(getattr(type(module), "generate", None)):
             replace_method(module, "generate", functools.partial(_generate, manager), undo)
 
 
