@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._base.errors import ZeroError, announce
+from ._base.garbage import free_if_dropped
 from ._model import admission, building, preparation, room, whole_weights
 from ._model.memory import Memory
 from ._model.services import services_for
@@ -50,6 +51,7 @@ def shard(
     for optimizer in optimizers:
         refuse_split_tensors(optimizer, services.comm.world)
     preparation.require_one_mesh(model, services)
+    free_if_dropped(zparam.param for earlier in services.models for zparam in earlier.zparams)
     store = room.require(model, config, services, optimizers)
 
     sharded = ShardedModel(model, config, services, device, store)

@@ -186,9 +186,10 @@ def compare(program, stage, tolerance=1e-5, **settings):
     return runs[1]
 
 
-def live_bytes():
+def live_bytes(garbage_too=False):
     """The storages of all tensors that Python can reach, added up without asking the engine."""
-    gc.collect()
+    if not garbage_too:
+        gc.collect()
     sizes = {}
     with torch._C.DisableTorchFunction():
         tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]

@@ -246,8 +246,6 @@ class Placer:
                 zparam.split.unlink()
             elif then is not None:
                 then(param)
-                if bucket is not None and zparam is bucket.members[-1] and not any(z.bucket for z in bucket.members):
-                    bucket.weights.free()
 
 
 def _reset_grad_dtype(param: nn.Parameter) -> None:

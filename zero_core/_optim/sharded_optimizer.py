@@ -14,6 +14,7 @@ import zero_kernels
 
 from .._base import torch_optim
 from .._base.errors import ZeroError
+from .._base.garbage import free_if_dropped
 from .._base.modes import internal
 from .._comm.communicator import Communicator
 from .._comm.coordinator import Coordinator
@@ -205,6 +206,8 @@ class ShardedOptimizer:
         return self._agree(members, notes)
 
     def _agree(self, members: Members, notes: list[Any]) -> Agreed:
+        if self.stepped_at < 0:  # Its state is about to be made. By now no old scheduler holds the one it replaces.
+            free_if_dropped(param for other in CONVERTED.values() if other is not self for param in other.params())
         self.stepped_at = self._gradients.reducer.serial
         return self.stepper.agreement.agree(members, notes)
 

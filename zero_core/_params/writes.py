@@ -12,6 +12,7 @@ stage-3 bucket are freed after each use, so the tracker keeps what was written t
     through `.data` in forward   each takes its own shard into the master at once, since to ask would stall the GPU
 """
 
+import weakref
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -68,7 +69,8 @@ class WriteTracker:
         """`comm` links the ranks that have the same weights."""
         self.id = coordinator.register(self)
         self._weights = weights
-        self._bucket = bucket
+        # In a cycle, a bucket that its parameters have left would keep its memory until Python's next full collection.
+        self._bucket: TrackedBucket = weakref.proxy(bucket)
         self._coordinator = coordinator
         self._comm = comm
         self.loaded: dict[ParamLayout, Tensor] = {}  # local shards from `load_state_dict`, until the step

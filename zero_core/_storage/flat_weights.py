@@ -102,9 +102,5 @@ class FlatWeights:
         """Whichever of `master` and `shard` has full precision."""
         return self.shard if self.master is None else self.master
 
-    def free(self) -> None:
-        """For a bucket that all its parameters have left. Python would not notice before its next collection."""
-        self.master = self._shard = self._flat = None
-
     def new_flat(self, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(self.layout.numel, dtype=dtype or self.dtype, device=self.device)
