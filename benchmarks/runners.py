@@ -71,7 +71,9 @@ class Rank:
             start = time.perf_counter()
             loss = self.step(x).item()
             times.append(round(1000 * (time.perf_counter() - start), 1))
-        figures = {"times": times[untimed:], "loss": round(loss, 3), **self.notes}
+        figures = {"times": times[untimed:], **self.notes}
+        if not self.options.simulate_ranks:  # There the other ranks' shards are whatever the memory held.
+            figures["loss"] = round(loss, 3)
         if self.options.offload_path and timed:
             figures["disk GiB a step"] = round((_disk_bytes() - read_before) / timed / 2**30, 2)
         if ON_GPU:
