@@ -17,14 +17,15 @@ import zero_kernels
 from zero_core._storage import machine
 
 
-def rate(action, size, repeats=7):
-    """G elements a second: the median, the least and the most."""
-    times = []
-    for _ in range(repeats + 2):
-        began = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - began)
-    return [pick([size / seconds / 1e9 for seconds in times[2:]]) for pick in (statistics.median, min, max)]
+def rates(actions, size, turns):
+    """For each, G elements a second in each turn. They take turns, since a shared machine's bandwidth drifts."""
+    found = {name: [] for name in actions}
+    for _ in range(turns + 2):
+        for name, action in actions.items():
+            began = time.perf_counter()
+            action()
+            found[name].append(size / (time.perf_counter() - began) / 1e9)
+    return {name: each[2:] for name, each in found.items()}
 
 
 def bandwidth(tensors, threads):
@@ -42,7 +43,8 @@ def bandwidth(tensors, threads):
             def sweep(count=count, ahead=ahead):
                 return list(pool.map(lambda start: add_one(addresses, count, start, start + block, ahead), starts))
 
-            found[f"{count} arrays at once, prefetching {ahead} elements ahead"] = 8 * count * rate(sweep, size, 3)[0]
+            name = f"{count} arrays at once, prefetching {ahead} elements ahead"
+            found[name] = 8 * count * statistics.median(rates({name: sweep}, size, 3)[name])
     return max(zip(found.values(), found))
 
 
@@ -58,24 +60,24 @@ def main(arguments=None):
         return lambda: zero_kernels.adam_([zero_kernels.AdamSegment(master, weight, grad, None, *moments, settings)])
 
     rows = {  # what to run, and the bytes that it reads and writes for an element
-        "plain-zero, fp32": lambda: (ours(master, grad), 28),
-        "plain-zero, bf16 gradient in, bf16 weight in and out": lambda: (ours(master.bfloat16(), grad.bfloat16()), 30),
-        "torch's fused AdamW, fp32": lambda: (torch.optim.AdamW([param], 1e-5, fused=True).step, 28),
+        "plain-zero, fp32": (ours(master, grad), 28),
+        "plain-zero, bf16 gradient in, bf16 weight in and out": (ours(master.bfloat16(), grad.bfloat16()), 30),
+        "torch's fused AdamW, fp32": (torch.optim.AdamW([param], 1e-5, fused=True).step, 28),
     }
     if importlib.util.find_spec("deepspeed"):
         from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-        rows["DeepSpeed's CPU Adam, fp32"] = lambda: (DeepSpeedCPUAdam([param], 1e-5, weight_decay=0.01).step, 28)
+        rows["DeepSpeed's CPU Adam, fp32"] = (DeepSpeedCPUAdam([param], 1e-5, weight_decay=0.01).step, 28)
     print(f"{zero_kernels.describe(torch.device('cpu'))}, {machine.threads()} threads")
     ceiling, best = bandwidth([master, grad, *moments], machine.threads())
     print(f"The memory's bandwidth: {ceiling:.0f} GB/s, with {best}\n")
     print("| | G parameters/s | range | GB/s | share of the bandwidth |\n" + "|---" * 5 + "|")
     with machine.all_threads():
-        for name, make in rows.items():
-            action, traffic = make()
-            median, least, most = rate(action, size)
-            cells = f"{median:.2f} | {least:.2f} to {most:.2f} | {median * traffic:.0f}"
-            print(f"| {name} | {cells} | {median * traffic / ceiling:.0%} |", flush=True)
+        measured = rates({name: action for name, (action, _) in rows.items()}, size, turns=15)
+    for name, (_, traffic) in rows.items():
+        median = statistics.median(each := measured[name])
+        cells = f"{median:.2f} | {min(each):.2f} to {max(each):.2f} | {median * traffic:.0f}"
+        print(f"| {name} | {cells} | {median * traffic / ceiling:.0%} |")
 
 
 if __name__ == "__main__":
