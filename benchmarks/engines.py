@@ -78,6 +78,10 @@ def build(options, engine):
     return model
 
 
+def batch(vocabulary, tokens):
+    return torch.randint(vocabulary, (max(tokens // 2048, 1), min(tokens, 2048)), device=DEVICE)
+
+
 def trainable(model):
     return [param for param in model.parameters() if param.requires_grad]
 

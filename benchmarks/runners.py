@@ -56,14 +56,11 @@ class Rank:
         if chosen := re.search(r"offload_fraction is ([\d.]+)", record.getMessage()):
             self.notes["offload_fraction"] = float(chosen[1])
 
-    def _batch(self, tokens):
-        return torch.randint(self.vocabulary, (max(tokens // 2048, 1), min(tokens, 2048)), device=DEVICE)
-
     def take_steps(self, tokens, untimed, timed, then_free):
         """The clock waits for the GPU's compute stream alone. Work that is left for later counts in the next step."""
         times, read_before = [], 0
         for number in range(untimed + timed):
-            x = self._batch(tokens)
+            x = engines.batch(self.vocabulary, tokens)
             if number == untimed:
                 read_before = _disk_bytes()
                 if ON_GPU:
@@ -85,7 +82,7 @@ class Rank:
     def overlap(self, tokens):
         path = f"{self.options.trace}/{self.engine}-rank{dist.get_rank()}.json"
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            self.step(self._batch(tokens))
+            self.step(engines.batch(self.vocabulary, tokens))
             torch.cuda.synchronize()
         profile.export_chrome_trace(path)
         return round(traces.overlap(*traces.spans(path)), 3)
